@@ -1,0 +1,44 @@
+"""Selective activation recomputation for PyTorch Lightning, Accelerate and plain loops.
+
+Names load on first use: Hydra imports this package in every application, and
+``recomp estimate`` must start without torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from recomp_plugin.config import Options
+from recomp_plugin.errors import BudgetError, ConfigError, RebuildError, RecomputeWarning
+
+if TYPE_CHECKING:
+    from recomp_plugin.integrations.accelerate import attach
+    from recomp_plugin.integrations.lightning import SelectiveRecompute
+    from recomp_plugin.report.plan import Plan
+    from recomp_plugin.runtime.handle import Handle
+
+_HOMES = {
+    "attach": "integrations.accelerate",
+    "SelectiveRecompute": "integrations.lightning",
+    "Plan": "report.plan",
+    "Handle": "runtime.handle",
+}
+
+__all__ = [
+    "BudgetError",
+    "ConfigError",
+    "Handle",
+    "Options",
+    "Plan",
+    "RebuildError",
+    "RecomputeWarning",
+    "SelectiveRecompute",
+    "attach",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,81 @@
+"""The one validated set of options behind the callbacks, ``attach`` and Hydra."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.sizes import Size, parse_size
+
+POLICIES = ("selective", "attention", "full", "sqrt", "none")
+COSTS = ("time", "flops")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to drop and how much memory a step may use. Bad values raise ``ConfigError``."""
+
+    policy: str = "selective"
+    memory_budget: int | float | str | None = None
+    activation_budget: int | float | str | None = None
+    max_rho: float = 50
+    cost: str = "time"
+    layers: str | type | Iterable[str | type] | None = None
+
+    def __post_init__(self) -> None:
+        for option, accepted in (("policy", POLICIES), ("cost", COSTS)):
+            value = getattr(self, option)
+            if value not in accepted:
+                raise ConfigError(f"{option}={value!r} is unknown. Use one of: {_list(accepted)}.")
+        rho: Any = self.max_rho
+        if isinstance(rho, bool) or not isinstance(rho, numbers.Real) or not float(rho) >= 0:
+            raise ConfigError(
+                f"max_rho={rho!r} is not accepted. Give a non-negative number of FLOPs per byte "
+                "(0 or more; the default is 50)."
+            )
+        self.size("memory_budget")
+        self.size("activation_budget")
+        if self.layers is not None:
+            object.__setattr__(self, "layers", _selectors(self.layers))
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        """Build options from ``**kwargs``, naming the accepted ones if a key is unknown."""
+        accepted = [field.name for field in fields(cls)]
+        for key in keywords:
+            if key not in accepted:
+                raise ConfigError(f"Unknown option {key!r}. The options are: {_list(accepted)}.")
+        return cls(**keywords)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.memory_budget is not None or self.activation_budget is not None
+
+    @property
+    def selectors(self) -> tuple[str | type, ...]:
+        """The classes and name patterns of ``layers``; empty when layers are to be found."""
+        return () if self.layers is None else _selectors(self.layers)
+
+    def size(self, option: str) -> Size | None:
+        """Return one of the two budgets, parsed."""
+        value = getattr(self, option)
+        return None if value is None else parse_size(value, option)
+
+
+def _list(names: Iterable[str]) -> str:
+    return ", ".join(names)
+
+
+def _selectors(layers: Any) -> tuple[str | type, ...]:
+    single = isinstance(layers, str | type) or not isinstance(layers, Iterable)
+    found = (layers,) if single else tuple(layers)
+    if not found or not all(isinstance(item, str | type) and item != "" for item in found):
+        shown = ", ".join(sorted({type(item).__name__ for item in found})) or "nothing"
+        raise ConfigError(
+            "layers takes module classes, class names or name patterns such as 'model.layers.*', "
+            f"alone or in a list, but got: {shown}. Leave it out to have the layers found."
+        )
+    return found

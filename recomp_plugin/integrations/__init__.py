@@ -1,0 +1,1 @@
+"""Thin adapters from each training host to the runtime."""

@@ -1,0 +1,1 @@
+"""Decide what to drop. Nothing here imports torch."""

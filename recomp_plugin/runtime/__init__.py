@@ -1,0 +1,1 @@
+"""Find layers, wrap them, follow steps and measure memory."""
