@@ -1,0 +1,182 @@
+"""The models and batches that are measured: unmodified transformers classes with their own loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+
+@dataclass
+class Workload:
+    """A model in train mode, one batch for it, and the blocks that full checkpointing wraps."""
+
+    name: str
+    model: nn.Module
+    batch: dict[str, torch.Tensor]
+    layers: list[nn.Module]
+
+    def loss(self) -> torch.Tensor:
+        """Run one forward."""
+        loss: torch.Tensor = self.model(**self.batch).loss
+        return loss
+
+    def step(self) -> torch.Tensor:
+        """Run one forward and backward, accumulating into the gradients, and return the loss."""
+        loss = self.loss()
+        loss.backward()
+        return loss.detach()
+
+    def zero_gradients(self) -> None:
+        """Zero the gradient buffers, allocating them if need be, so that no step pays for them."""
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+            elif parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+@dataclass(frozen=True)
+class Size:
+    """The dimensions that can be overridden. For images, `sequence` is the side in pixels."""
+
+    layers: int
+    sequence: int
+    batch: int
+
+
+_Parts = tuple[nn.Module, dict[str, torch.Tensor], list[nn.Module]]
+
+
+def _text(size: Size, vocabulary: int) -> dict[str, torch.Tensor]:
+    tokens = torch.randint(vocabulary, (size.batch, size.sequence))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _gpt2(size: Size) -> _Parts:
+    config = transformers.GPT2Config(
+        n_layer=size.layers,
+        n_embd=256,
+        n_head=4,
+        n_positions=max(1024, size.sequence),
+        vocab_size=512,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return model, _text(size, config.vocab_size), list(model.transformer.h)
+
+
+def _llama(
+    size: Size,
+    *,
+    width: int = 256,
+    mlp: int = 704,
+    heads: int = 4,
+    kv_heads: int = 2,
+    vocabulary: int = 512,
+    attention: str = "sdpa",
+    dtype: torch.dtype = torch.float32,
+) -> _Parts:
+    config = transformers.LlamaConfig(
+        num_hidden_layers=size.layers,
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        max_position_embeddings=max(2048, size.sequence),
+        vocab_size=vocabulary,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention, dtype=dtype
+    )
+    return model, _text(size, vocabulary), list(model.model.layers)
+
+
+def _bert(size: Size) -> _Parts:
+    config = transformers.BertConfig(
+        num_hidden_layers=size.layers,
+        hidden_size=256,
+        intermediate_size=1024,
+        num_attention_heads=4,
+        max_position_embeddings=max(512, size.sequence),
+        vocab_size=512,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    batch = _text(size, config.vocab_size) | {"labels": torch.randint(2, (size.batch,))}
+    return model, batch, list(model.bert.encoder.layer)
+
+
+def _resnet(size: Size) -> _Parts:
+    # ResNet-50's 16 blocks stand 3, 4, 6, 3; other counts keep the proportions, one at the least.
+    depths = [max(1, round(blocks * size.layers / 16)) for blocks in (3, 4, 6, 3)]
+    model = transformers.AutoModelForImageClassification.from_config(
+        transformers.ResNetConfig(depths=depths)
+    )
+    batch = {
+        "pixel_values": torch.randn(size.batch, 3, size.sequence, size.sequence),
+        "labels": torch.randint(2, (size.batch,)),
+    }
+    return model, batch, [block for stage in model.resnet.encoder.stages for block in stage.layers]
+
+
+def _distilgpt2(size: Size) -> _Parts:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", n_layer=size.layers, use_cache=False
+    )
+    return model, _text(size, model.config.vocab_size), list(model.transformer.h)
+
+
+# TinyLlama's dimensions: 1.1 billion parameters at 22 layers.
+_llama_1b = partial(
+    _llama, width=2048, mlp=5632, heads=32, kv_heads=4, vocabulary=32_000, dtype=torch.bfloat16
+)
+
+_WORKLOADS: dict[str, tuple[Callable[[Size], _Parts], Size]] = {
+    "gpt2-eager": (_gpt2, Size(6, 768, 1)),
+    "llama-flash": (_llama, Size(6, 512, 2)),
+    "bert": (_bert, Size(6, 512, 2)),
+    "resnet50": (_resnet, Size(16, 128, 4)),
+    "large-vocab": (partial(_llama, width=128, mlp=352, vocabulary=32_000), Size(4, 512, 2)),
+    "host-bound": (partial(_llama, width=16, mlp=32, heads=2, vocabulary=32), Size(8, 8, 1)),
+    "distilgpt2": (_distilgpt2, Size(6, 1024, 1)),
+    "llama-1b-flash": (_llama_1b, Size(22, 4096, 1)),
+    "llama-1b-eager": (partial(_llama_1b, attention="eager"), Size(22, 4096, 1)),
+}
+
+NAMES = tuple(_WORKLOADS)
+MAIN = ("gpt2-eager", "llama-flash", "bert", "resnet50")
+
+
+def size_of(name: str, **overrides: Any) -> Size:
+    """The dimensions of workload `name`, with those of `overrides` that are not None."""
+    if name not in _WORKLOADS:
+        raise ValueError(f"Unknown workload {name!r}. Choose from: {', '.join(NAMES)}.")
+    given = {key: value for key, value in overrides.items() if value is not None}
+    for key, value in given.items():
+        if value < 1:
+            raise ValueError(f"{key} must be at least 1, not {value}.")
+    return replace(_WORKLOADS[name][1], **given)
+
+
+def build(
+    name: str,
+    *,
+    layers: int | None = None,
+    sequence: int | None = None,
+    batch: int | None = None,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Workload:
+    """Build workload `name`. Equal arguments give equal weights and data; torch is left seeded."""
+    size = size_of(name, layers=layers, sequence=sequence, batch=batch)
+    torch.manual_seed(seed)
+    model, inputs, blocks = _WORKLOADS[name][0](size)
+    inputs = {key: tensor.to(device) for key, tensor in inputs.items()}
+    return Workload(name, model.to(device).train(), inputs, blocks)
