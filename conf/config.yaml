@@ -1,0 +1,14 @@
+defaults:
+  - _self_
+  - recompute: selective
+  - data: pydoc
+  - trainer: default
+  # Last, because the worked examples also fix the batch size, precision and learning rate.
+  - model: small
+
+seed: 0
+output_dir: ${hydra:runtime.output_dir}
+
+optimizer:  # AdamW
+  lr: 3.0e-3
+  weight_decay: 0.01

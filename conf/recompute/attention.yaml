@@ -1,0 +1,8 @@
+# Drop the quadratic attention span alone.
+_target_: recomp_plugin.SelectiveRecompute
+policy: attention
+memory_budget: null      # everything on one device: 20GiB, 1.5G, 80% or bytes
+activation_budget: null  # the same, less weights, gradients and optimizer state
+max_rho: 50              # FLOPs per byte; applies to policy=selective with no budget
+cost: time               # what orders spans under a budget: time or flops
+layers: null             # class names or name patterns; null finds the repeated blocks

@@ -1,0 +1,5 @@
+# Stay on the CPU even where there is a GPU.
+defaults:
+  - default
+
+accelerator: cpu
