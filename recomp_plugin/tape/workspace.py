@@ -1,0 +1,297 @@
+"""What a CPU kernel allocates for itself, which no dispatch mode sees.
+
+`workspace` bounds how far the allocator's peak during one operator exceeds what is held once it
+has returned. It reads shapes, strides and types only, so fake tensors do as well as real ones.
+The rules follow ATen's kernels and are held against the allocator by the tests. Where they fall
+short: oneDNN picks its scratch buffers by instruction set, so those terms are bounds rather than
+counts, and an operator that no rule covers, a foreign one for instance, counts as needing nothing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, reduce
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from recomp_plugin.tape import workspace_conv as conv
+from recomp_plugin.tape import workspace_matmul as matmul
+from recomp_plugin.tape.workspace_matmul import round_up, size
+
+# A rule sees the arguments in schema order, with defaults filled in, and the result.
+_Rule = Callable[[Sequence[Any], Any], list[int]]
+
+# A Python number becomes an 8-byte tensor, which is then cast to the type of the computation.
+_NUMBER = 16
+_INDEX = 8
+_FLOAT = 4
+
+
+def workspace(
+    func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any] | None, out: Any
+) -> list[int]:
+    """Terms, in bytes, whose sum bounds the memory that `func` takes and gives back.
+
+    Terms that grow differently with the batch or the sequence are kept apart, and their number
+    depends on the operator alone. The list is empty for other devices and for sparse tensors.
+    """
+    rule = _rule(func)
+    if rule is None:
+        return []
+    tensors = _tensors(args)
+    if not tensors or not all(_is_plain(tensor) for tensor in tensors):
+        return []
+    given = kwargs or {}
+    rest = [given.get(name, default) for name, default in _signature(func)[len(args) :]]
+    return rule([*args, *rest], out)
+
+
+@cache
+def _rule(func: OpOverload) -> _Rule | None:
+    if func.namespace != "aten":
+        return None
+    name = func.overloadpacket.__name__
+    name = name.removesuffix("_")  # in place or not, the kernel is the same
+    if name in _RULES:
+        return _RULES[name]
+    if torch.Tag.pointwise in func.tags:
+        return None if name == "clone" else _pointwise
+    return next((rule for family, rule in _FAMILIES.items() if family in name), None)
+
+
+@cache
+def _signature(func: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in func._schema.arguments]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return []
+
+
+def _copy(value: Any) -> int:
+    """The bytes that `.contiguous()` takes."""
+    return size(value) if isinstance(value, Tensor) and not value.is_contiguous() else 0
+
+
+def _cast(value: Any, dtype: torch.dtype) -> int:
+    """The bytes that `.to(dtype)` takes."""
+    if isinstance(value, Tensor) and value.dtype != dtype:
+        return value.numel() * dtype.itemsize
+    return 0
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() in (4, 5) and tensor.movedim(1, -1).is_contiguous()
+
+
+def _contiguous(args: Sequence[Any], out: Any) -> list[int]:
+    return [_copy(value) for value in args]
+
+
+def _pointwise(args: Sequence[Any], out: Any) -> list[int]:
+    """On CPU, operands are cast to a common type first, and the result is cast back if need be."""
+    operands = _tensors(args)
+    result = _tensors(out)[0]
+    dtypes = [tensor.dtype for tensor in operands if tensor.dim()] or [operands[0].dtype]
+    common = reduce(torch.promote_types, dtypes, result.dtype)
+    if not common.is_floating_point and any(isinstance(value, float) for value in args):
+        common = torch.get_default_dtype()
+    casts = [_cast(value, common) for value in args]
+    numbers = _NUMBER * sum(isinstance(value, int | float) for value in args)
+    return [*casts, _cast(result, common) if result.dtype != torch.bool else 0, numbers]
+
+
+def _selection(args: Sequence[Any], out: Any) -> list[int]:
+    """As `_pointwise`, except that the mask stays as it is."""
+    result = _tensors(out)[0]
+    return [0 if _is_mask(value) else _cast(value, result.dtype) for value in args] + [_NUMBER]
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bool
+
+
+def _gelu(args: Sequence[Any], out: Tensor) -> list[int]:
+    """The backward of the exact form is oneDNN's, and runs on copies unless all is contiguous."""
+    tensors = _tensors(args)
+    return [sum(map(size, tensors)) if any(map(_copy, tensors)) else 0]
+
+
+def _sum(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Integers are widened first. Half precision is too, unless the innermost axis is summed."""
+    source, dims = args[0], args[1] if isinstance(args[1], list | tuple) else None
+    if _is_half(out) and dims and not _is_one_axis(source, dims):
+        return [_FLOAT * source.numel(), _FLOAT * out.numel(), 0]
+    # A full reduction has one partial result for each thread.
+    partial = torch.get_num_threads() * _INDEX if out.numel() == 1 else 0
+    return [_cast(source, out.dtype), 0, partial]
+
+
+def _is_one_axis(tensor: Tensor, dims: Sequence[int]) -> bool:
+    """Whether `dims` follow one another in memory, so that they can be taken as one."""
+    axes = sorted((tensor.stride(dim), tensor.size(dim)) for dim in dims if tensor.size(dim) > 1)
+    return all(step * count == outer for (step, count), (outer, _) in pairwise(axes))
+
+
+def _mean(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Half precision is always widened."""
+    dtype = torch.float32 if _is_half(out) else out.dtype
+    return [_cast(args[0], dtype), _cast(out, dtype), torch.get_num_threads() * _INDEX + _NUMBER]
+
+
+def _converted(args: Sequence[Any], out: Any) -> list[int]:
+    """The input is cast to the result's type."""
+    return [_cast(args[0], _tensors(out)[0].dtype)]
+
+
+def _logsumexp(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Holds the input less its maximum, and a few tensors of the result's size."""
+    return [args[0].numel() * out.element_size(), 3 * size(out) + _NUMBER]
+
+
+def _safe_softmax(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Marks every -inf, then the rows that hold nothing else."""
+    rows = out.numel() // max(1, out.size(args[1])) if out.dim() else 1
+    return [max(out.numel(), _copy(args[0]) + _cast(args[0], out.dtype)), rows, _NUMBER]
+
+
+def _layer_norm_backward(args: Sequence[Any], out: Any) -> list[int]:
+    """Each thread sums its own gradients of the weight and the bias."""
+    partial = 2 * torch.get_num_threads() * prod(args[2]) * args[1].element_size()
+    return [_copy(args[0]), _copy(args[1]), partial]
+
+
+def _channel_sums(source: Tensor) -> int:
+    """Two statistics per channel; with channels innermost, for each thread as well."""
+    innermost = source.movedim(1, -1).is_contiguous()
+    count = 4 + 2 * torch.get_num_threads() if innermost else 2
+    return count * source.size(1) * max(_FLOAT, source.element_size())
+
+
+def _batch_norm(args: Sequence[Any], out: Any) -> list[int]:
+    return [0, _channel_sums(args[0])]
+
+
+def _batch_norm_backward(args: Sequence[Any], out: Any) -> list[int]:
+    """The input's gradient is allocated twice."""
+    return [size(args[1]), _channel_sums(args[1])]
+
+
+def _group_norm(args: Sequence[Any], out: Any) -> list[int]:
+    """Two sums per sample and channel; with channels innermost, for each thread as well."""
+    source = args[0]
+    threads = 1 if source.is_contiguous() else 1 + torch.get_num_threads()
+    return [2 * threads * prod(source.shape[:2]) * max(_FLOAT, source.element_size())]
+
+
+def _image(args: Sequence[Any], out: Any) -> list[int]:
+    """Pooling and padding have kernels for the two usual layouts, and copy into one of them."""
+    tensors = _tensors(args)
+    usual = all(map(_is_channels_last, tensors))
+    return [0 if usual else _copy(value) for value in args]
+
+
+def _upsample(args: Sequence[Any], out: Tensor) -> list[int]:
+    """May work on channels-last copies of input and result; else on tables of positions."""
+    source = args[0]
+    copies = 0 if _is_channels_last(source) and source.size(1) > 3 else size(source) + size(out)
+    return [copies, 64 * sum(out.shape[2:])]
+
+
+def _index(args: Sequence[Any], out: Any) -> list[int]:
+    """A mask becomes the positions of its true elements, at worst all of them."""
+    indices = [index for index in args[1] if index is not None]
+    masks = sum(index.numel() * index.dim() * _INDEX for index in indices if _is_mask(index))
+    return [masks, sum(_cast(index, torch.int64) for index in indices if not _is_mask(index))]
+
+
+def _masked_select(args: Sequence[Any], out: Any) -> list[int]:
+    """The mask as integers, and its running sum."""
+    return [2 * _INDEX * max(args[0].numel(), args[1].numel())]
+
+
+def _sort(args: Sequence[Any], out: Any) -> list[int]:
+    """Positions along the sorted axis; a long vector of integers is radix-sorted in copies."""
+    source = args[0]
+    radix = source.dim() == 1 and not source.is_floating_point()
+    return [_INDEX * max(source.shape, default=1), size(source) + size(out[1]) if radix else 0]
+
+
+def _roll(args: Sequence[Any], out: Tensor) -> list[int]:
+    """One axis at a time."""
+    return [max(_copy(args[0]), min(len(args[1]) - 1, 2) * size(out))]
+
+
+def _losses(args: Sequence[Any], out: Any) -> list[int]:
+    """The loss of every element, before it is reduced."""
+    unreduced = max(map(size, _tensors(args))) if out.numel() == 1 else 0
+    return [unreduced, _FLOAT * args[0].numel() if _is_half(out) else 0, 256]
+
+
+def _ctc_backward(args: Sequence[Any], out: Any) -> list[int]:
+    """The backward recursion's table is as large as the forward's."""
+    return [size(args[6])]
+
+
+def _lstm(args: Sequence[Any], out: Any) -> list[int]:
+    """oneDNN repacks the weights (backward: their gradients too) and holds every step's gates."""
+    source, weights = args[0], args[1:3]
+    gates = round_up(weights[0].size(0), 64) + 16
+    packed = sum(gates * (round_up(weight.size(1), 32) + 16) for weight in weights)
+    steps = (source.size(0) + 1) * source.size(1)
+    return [
+        _FLOAT * steps * (gates + source.size(2) + weights[1].size(1)),
+        3 * _FLOAT * packed,
+        32768,
+    ]
+
+
+_RULES: dict[str, _Rule] = {
+    "convolution": conv.forward,
+    "convolution_backward": conv.backward,
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "_grouped_mm"), matmul.product),
+    "_scaled_dot_product_flash_attention_for_cpu": matmul.attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": matmul.attention_backward,
+    **dict.fromkeys(("where", "masked_fill"), _selection),
+    **dict.fromkeys(("floor_divide", "rsub"), _pointwise),  # pointwise, but not tagged so
+    "gelu_backward": _gelu,
+    **dict.fromkeys(("sum", "nansum"), _sum),
+    "mean": _mean,
+    **dict.fromkeys(("cumsum", "cumprod", "prod", "linalg_vector_norm"), _converted),
+    "logsumexp": _logsumexp,
+    "_safe_softmax": _safe_softmax,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "native_batch_norm_backward": _batch_norm_backward,
+    **dict.fromkeys(("index", "index_put", "_index_put_impl", "_unsafe_index"), _index),
+    "masked_select": _masked_select,
+    "sort": _sort,
+    "roll": _roll,
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"), _losses),
+    "_ctc_loss_backward": _ctc_backward,
+    **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), _lstm),
+    "embedding": lambda args, out: [_copy(args[1])],
+    **dict.fromkeys(("max", "min", "embedding_dense_backward"), _contiguous),
+}
+# Matched anywhere in the name, first to last.
+_FAMILIES: dict[str, _Rule] = {
+    "batch_norm": _batch_norm,
+    "group_norm": _group_norm,
+    "upsample": _upsample,
+    **dict.fromkeys(("pool", "_pad1d", "_pad2d", "_pad3d", "shuffle"), _image),
+    **dict.fromkeys(("softmax", "layer_norm", "weight_norm", "nll_loss"), _contiguous),
+}
