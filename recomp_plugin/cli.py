@@ -1,0 +1,193 @@
+"""The ``recomp`` command.
+
+A subcommand is one function in ``_COMMANDS`` that adds a parser and sets ``run`` on it. ``run``
+imports what it needs, so that no subcommand pays for another's libraries, and raises
+``ConfigError`` on bad input, which ``main`` turns into one line.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, NoReturn
+
+from recomp_plugin.config import Options
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.sizes import parse_size
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    _Subparsers: TypeAlias = "argparse._SubParsersAction[_Parser]"
+
+# argparse's own status for bad input, and the shell's for a closed pipe and for Ctrl-C.
+_BAD_INPUT, _BROKEN_PIPE, _INTERRUPTED = 2, 141, 130
+# No bus moves a million GB a second, and none as little as a million bytes.
+_MOST_GB_PER_SECOND = 1e6
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Report bad usage as one line, without argparse's usage block."""
+        raise ConfigError(f"{message.rstrip('.')}. See '{self.prog} --help'.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    parser = _Parser(
+        prog="recomp", description="Will a training step fit, and what will recomputation cost?"
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for add_command in _COMMANDS:
+        add_command(commands)
+    try:
+        arguments = parser.parse_args(argv)
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except ConfigError as error:
+        print(f"recomp: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return _BAD_INPUT
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would complain about the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def _bytes(text: str) -> int | None:
+    """Read an absolute size, or return None. A share means nothing without a device."""
+    try:
+        size = parse_size(text, "size")
+        return None if size.is_share else round(size.amount)
+    except (ConfigError, OverflowError):
+        return None
+
+
+def _memory(text: str) -> int:
+    if (size := _bytes(text)) is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a size. Give one device's memory, above zero and with a unit "
+            "(80GiB, '24 GB', 1.5G) or in bytes (8e10); a percentage has no device to refer to"
+        )
+    return size
+
+
+def _tflops(text: str) -> float:
+    if not 1e-6 <= (speed := _number(text)) <= 1e6:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a device's speed. Give TFLOPS from 1e-6 to 1e6, such as 50"
+        )
+    return speed
+
+
+def _bandwidth(text: str) -> float:
+    try:
+        is_bare = float(text) < _MOST_GB_PER_SECOND
+    except ValueError:
+        is_bare = False
+    size = _bytes(f"{text}GB" if is_bare else text.strip().lower().removesuffix("/s"))
+    if size is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a bandwidth. Give GB/s above zero (25) or a size a second (25GB/s)"
+        )
+    return size
+
+
+def _add_output_options(parser: argparse.ArgumentParser, plot_file: str) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument("--json", action="store_true", help="print JSON in place of text")
+    group.add_argument(
+        "--plot",
+        nargs="?",
+        const=plot_file,
+        metavar="FILE",
+        help="draw the frontier and memory through one step, as .png, .svg or .pdf "
+        "(default: %(const)s)",
+    )
+
+
+def _add_estimate(commands: _Subparsers) -> None:
+    parser = commands.add_parser(
+        "estimate",
+        help="closed forms for a transformer of a given shape",
+        description="Memory and FLOPs of each policy for a GPT-style transformer, per device.",
+        epilog="example: recomp estimate --layers 24 --hidden 1024 --heads 16 --seq 1024 --batch 8",
+    )
+    parser.set_defaults(run=_run_estimate)
+
+    add = parser.add_argument_group("model and batch").add_argument
+    add("--layers", type=_whole, required=True, metavar="L", help="number of layers")
+    add("--hidden", type=_whole, required=True, metavar="H", help="model width")
+    add("--heads", type=_whole, required=True, metavar="A", help="attention heads")
+    add("--seq", type=_whole, required=True, metavar="S", help="tokens in a sequence")
+    add("--batch", type=_whole, default=1, metavar="B", help="sequences a step (default: 1)")
+    add("--dtype", default="bf16", help="bf16, fp16, fp32, fp64 or torch's name (default: bf16)")
+    add("--vocab", type=_whole, metavar="V", help="count an embedding and loss head of this size")
+    add("--flash", action="store_true", help="attention is fused and saves no s^2 tensor")
+    add(
+        "--mask-bytes",
+        type=_whole,
+        default=1,
+        metavar="N",
+        help="bytes per element of a dropout mask (default: 1, as on CUDA)",
+    )
+    add("--score-mask-bytes", type=_whole, metavar="N", help="the same for the s^2 mask alone")
+
+    add = parser.add_argument_group("devices").add_argument
+    add("--tensor-parallel", type=_whole, default=1, metavar="T", help="devices that share a layer")
+    add("--sequence-parallel", action="store_true", help="they also split norms and dropout")
+    add("--memory", type=_memory, metavar="SIZE", help="budget of one device, such as 80GiB")
+    add(
+        "--max-rho",
+        type=_number,
+        default=Options.max_rho,
+        metavar="RHO",
+        help="with no --memory, selective drops up to this many FLOPs per byte "
+        "(default: %(default)s)",
+    )
+    add("--tflops", type=_tflops, help="achieved speed of one device, to time recomputing")
+    add("--bandwidth", type=_bandwidth, metavar="GB/S", help="to the host, to time offloading")
+    _add_output_options(parser, "recomp-estimate.png")
+
+
+def _run_estimate(arguments: argparse.Namespace) -> None:
+    from recomp_plugin.planning.closed_forms import Transformer
+    from recomp_plugin.report import plots
+    from recomp_plugin.report.estimate import Estimate
+
+    shape = {field.name: getattr(arguments, field.name) for field in fields(Transformer)}
+    estimate = Estimate(
+        Transformer(**shape),
+        memory_bytes=arguments.memory,
+        max_rho=Options(max_rho=arguments.max_rho).max_rho,
+        tflops=arguments.tflops,
+        bandwidth=arguments.bandwidth,
+    )
+    # The plot comes first, so that a file which cannot be written leaves only its error.
+    if arguments.plot is not None:
+        plots.save(arguments.plot, estimate.frontier(), estimate.timeline(), estimate.title)
+        print(f"Wrote {arguments.plot}", file=sys.stderr)
+    print(json.dumps(estimate.to_dict(), indent=2) if arguments.json else estimate)
+
+
+_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate,)
