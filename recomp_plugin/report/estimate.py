@@ -284,7 +284,7 @@ class Estimate:
         rows = []
         for name, outcome in self.policies.items():
             sizes = (outcome.kept_bytes, outcome.peak_bytes, self._total(outcome))
-            rows.append([name, *map(format_bytes, sizes), _percent(self._overhead(outcome))])
+            rows.append([name, *map(_size_cell, sizes), _percent(self._overhead(outcome))])
             if self.memory_bytes is not None:
                 rows[-1].append("yes" if self._fits(outcome) else "no")
         if self.memory_bytes is not None:
@@ -296,22 +296,23 @@ class Estimate:
         rows = []
         for span in model.spans:
             count = dropped.get(span.name, 0)
-            choice = {0: "keep", model.layers: "drop"}.get(count, f"drop in {count}/{model.layers}")
+            choice = {0: "none", model.layers: "all"}.get(count, f"{count}/{model.layers}")
             rows.append([span.name, span.tier, format_bytes(span.bytes), _short(span.rho), choice])
             if len(span.values) > 1:
                 for value in span.values:
                     size = format_bytes(value.bytes) if value.saved else "not saved"
                     rows.append([f"- {value.name}", "", size, _short(value.rho), ""])
         anchor = model.layer_input
-        rows.append([anchor.name, "anchor", format_bytes(anchor.bytes), _short(anchor.rho), "keep"])
+        rows.append([anchor.name, "anchor", format_bytes(anchor.bytes), _short(anchor.rho), "none"])
         rows.append(["total", "", format_bytes(model.layer_bytes), "", ""])
-        table = _table(rows, ["tensor", "tier", "size", "rho", "selective"], left=2)
+        table = _table(rows, ["tensor", "tier", "size", "rho", "dropped in"], left=2)
         if model.flash:
             note = "Attention is fused: it saves no s^2 tensor, so there is no attention tier."
         else:
             share = model.quadratic_bytes / model.layer_bytes
             note = f"The s^2 tensors of the attention span are {share:.0%} of the layer."
-        return f"One layer, by rho (FLOPs to rebuild per byte freed)\n{table}\n{note}"
+        heading = "One layer by rho (FLOPs to rebuild per byte), and where selective drops it"
+        return f"{heading}\n{table}\n{note}"
 
     def _sqrt_text(self) -> str:
         model, segments = self.model, self._segments
@@ -369,6 +370,11 @@ def _paragraph(text: str) -> str:
 def _table(rows: Sequence[Sequence[str]], headers: Sequence[str], left: int = 1) -> str:
     align = ["left"] * left + ["right"] * (len(headers) - left)
     return textwrap.indent(tabulate(rows, headers, colalign=align, disable_numparse=True), "  ")
+
+
+def _size_cell(size: int) -> str:
+    """Unfused attention on a million tokens reaches sizes too wide for a column."""
+    return format_bytes(size) if size < 1e4 * 2**40 else f"{size / 2**40:.3g} TiB"
 
 
 def _at_least(size: int) -> str:
