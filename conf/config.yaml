@@ -10,5 +10,5 @@ seed: 0
 output_dir: ${hydra:runtime.output_dir}
 
 optimizer:  # AdamW
-  lr: 3.0e-3
+  lr: 1.0e-3
   weight_decay: 0.01

@@ -110,11 +110,11 @@ def _detect(sample: bytes, source: str) -> str:
             text = codecs.getincrementaldecoder(encoding)().decode(sample)
         except UnicodeDecodeError:
             continue
-        ascii_count = len(text.encode("ascii", errors="ignore"))
-        if ascii_count and _is_text(text):
-            # Every script has spaces or line ends, and the wrong byte order turns them into
-            # characters that no text uses.
-            scores[encoding] = (text.count(" ") + text.count("\n"), ascii_count)
+        # Every script has spaces or line ends, and the wrong byte order turns them into
+        # characters that no text uses.
+        breaks = sum(text.count(character) for character in " \n\r")
+        if (breaks or text.isascii()) and _is_text(text):
+            scores[encoding] = breaks
     if not scores:
         raise _binary(source)
     return max(scores, key=scores.__getitem__)
@@ -126,6 +126,6 @@ def _is_text(text: str) -> bool:
 
 def _binary(source: str) -> ConfigError:
     return ConfigError(
-        f"{source} is binary, not text. Give a plain text file; unpack an archive or export a "
-        "document first."
+        f"{source} is binary, not text. Give a plain text file (unpack an archive, export a "
+        "document), or set data.encoding if it is text after all."
     )

@@ -17,11 +17,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from recomp_plugin.errors import ConfigError
 
-# Advice that does not apply: the text is in memory, and Hydra has already written to the folder.
+# Warnings that the person running the demo can do nothing about.
 _NOT_OUR_CASE = (
-    ".*does not have many workers",
-    ".*Experiment logs directory .* exists and is not empty",
-    ".*Checkpoint directory .* exists and is not empty",
+    ".*does not have many workers",  # the text is in memory
+    ".*Experiment logs directory .* exists and is not empty",  # Hydra writes there first
+    r".*isinstance\(treespec, LeafSpec\)",  # Lightning's own use of a deprecated torch class
 )
 
 
