@@ -58,7 +58,7 @@ def _rule(func: OpOverload) -> _Rule | None:
     if name in _RULES:
         return _RULES[name]
     if torch.Tag.pointwise in func.tags:
-        return None if name == "clone" else _pointwise
+        return _pointwise
     return next((rule for family, rule in _FAMILIES.items() if family in name), None)
 
 
@@ -81,7 +81,15 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _copy(value: Any) -> int:
     """The bytes that `.contiguous()` takes."""
-    return size(value) if isinstance(value, Tensor) and not value.is_contiguous() else 0
+    if not isinstance(value, Tensor) or value.is_contiguous():
+        return 0
+    return size(value) + _tile(value)
+
+
+def _tile(tensor: Tensor) -> int:
+    """A transposed matrix is copied through a tile of 60 by 60, or 120 by 120 for bytes."""
+    transposed = tensor.dim() == 2 and tensor.stride(0) == 1 and tensor.numel() >= 60 * 60
+    return 60 * 60 * max(4, tensor.element_size()) if transposed else 0
 
 
 def _cast(value: Any, dtype: torch.dtype) -> int:
@@ -127,9 +135,8 @@ def _is_mask(value: Any) -> bool:
 
 
 def _gelu(args: Sequence[Any], out: Tensor) -> list[int]:
-    """The backward of the exact form is oneDNN's, and runs on copies unless all is contiguous."""
-    tensors = _tensors(args)
-    return [sum(map(size, tensors)) if any(map(_copy, tensors)) else 0]
+    """oneDNN takes a contiguous input, and reorders gradient and result if they differ from it."""
+    return [0 if _copy(args[1]) or args[2] != "none" else 2 * _copy(args[0])]
 
 
 def _sum(args: Sequence[Any], out: Tensor) -> list[int]:
@@ -155,13 +162,19 @@ def _mean(args: Sequence[Any], out: Tensor) -> list[int]:
 
 
 def _converted(args: Sequence[Any], out: Any) -> list[int]:
-    """The input is cast to the result's type."""
-    return [_cast(args[0], _tensors(out)[0].dtype)]
+    """The input is cast to the result's type; each thread may hold a partial result."""
+    return [_cast(args[0], _tensors(out)[0].dtype), torch.get_num_threads() * _INDEX]
+
+
+def _extremum(args: Sequence[Any], out: Any) -> list[int]:
+    """Only the reduction of a whole tensor wants it contiguous."""
+    return [_copy(args[0]) if isinstance(out, Tensor) else 0]
 
 
 def _logsumexp(args: Sequence[Any], out: Tensor) -> list[int]:
     """Holds the input less its maximum, and a few tensors of the result's size."""
-    return [args[0].numel() * out.element_size(), 3 * size(out) + _NUMBER]
+    shifted, rest = args[0].numel() * out.element_size(), 3 * size(out) + _NUMBER
+    return [shifted, rest, sum(_sum(args, out))]
 
 
 def _safe_softmax(args: Sequence[Any], out: Tensor) -> list[int]:
@@ -179,17 +192,23 @@ def _layer_norm_backward(args: Sequence[Any], out: Any) -> list[int]:
 def _channel_sums(source: Tensor) -> int:
     """Two statistics per channel; with channels innermost, for each thread as well."""
     innermost = source.movedim(1, -1).is_contiguous()
-    count = 4 + 2 * torch.get_num_threads() if innermost else 2
+    count = 2 + torch.get_num_threads() if innermost else 3
     return count * source.size(1) * max(_FLOAT, source.element_size())
 
 
 def _batch_norm(args: Sequence[Any], out: Any) -> list[int]:
-    return [0, _channel_sums(args[0])]
+    return [_widened(args[:1]), _channel_sums(args[0])]
 
 
 def _batch_norm_backward(args: Sequence[Any], out: Any) -> list[int]:
     """The input's gradient is allocated twice."""
-    return [size(args[1]), _channel_sums(args[1])]
+    return [max(size(args[1]), _widened(args[:2])), 2 * _channel_sums(args[1])]
+
+
+def _widened(tensors: Sequence[Tensor]) -> int:
+    """Outside the two usual layouts, batch norm falls back on sums that widen half precision."""
+    usual = all(t.is_contiguous() for t in tensors) or all(map(_is_channels_last, tensors))
+    return _FLOAT * tensors[0].numel() + _NUMBER if _is_half(tensors[0]) and not usual else 0
 
 
 def _group_norm(args: Sequence[Any], out: Any) -> list[int]:
@@ -202,8 +221,7 @@ def _group_norm(args: Sequence[Any], out: Any) -> list[int]:
 def _image(args: Sequence[Any], out: Any) -> list[int]:
     """Pooling and padding have kernels for the two usual layouts, and copy into one of them."""
     tensors = _tensors(args)
-    usual = all(map(_is_channels_last, tensors))
-    return [0 if usual else _copy(value) for value in args]
+    return [0 if all(map(_is_channels_last, tensors)) else sum(map(_copy, tensors))]
 
 
 def _upsample(args: Sequence[Any], out: Tensor) -> list[int]:
@@ -211,6 +229,16 @@ def _upsample(args: Sequence[Any], out: Tensor) -> list[int]:
     source = args[0]
     copies = 0 if _is_channels_last(source) and source.size(1) > 3 else size(source) + size(out)
     return [copies, 64 * sum(out.shape[2:])]
+
+
+def _gather(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Gather and scatter build a half-precision result in single precision."""
+    return [_FLOAT * out.numel() if _is_half(out) else 0]
+
+
+def _join(args: Sequence[Any], out: Tensor) -> list[int]:
+    """Pieces of another type may be copied, one at a time."""
+    return [max(size(piece) if piece.dtype != out.dtype else 0 for piece in args[0])]
 
 
 def _index(args: Sequence[Any], out: Any) -> list[int]:
@@ -237,10 +265,14 @@ def _roll(args: Sequence[Any], out: Tensor) -> list[int]:
     return [max(_copy(args[0]), min(len(args[1]) - 1, 2) * size(out))]
 
 
-def _losses(args: Sequence[Any], out: Any) -> list[int]:
-    """The loss of every element, before it is reduced."""
-    unreduced = max(map(size, _tensors(args))) if out.numel() == 1 else 0
-    return [unreduced, _FLOAT * args[0].numel() if _is_half(out) else 0, 256]
+def _composite(temporaries: int) -> _Rule:
+    """An operator written with other operators, which holds this many tensors like its input."""
+
+    def rule(args: Sequence[Any], out: Any) -> list[int]:
+        elements = max(tensor.numel() for tensor in _tensors(args))
+        return [temporaries * elements * max(_FLOAT, args[0].element_size()), 256]
+
+    return rule
 
 
 def _ctc_backward(args: Sequence[Any], out: Any) -> list[int]:
@@ -249,16 +281,12 @@ def _ctc_backward(args: Sequence[Any], out: Any) -> list[int]:
 
 
 def _lstm(args: Sequence[Any], out: Any) -> list[int]:
-    """oneDNN repacks the weights (backward: their gradients too) and holds every step's gates."""
+    """oneDNN holds every step's gates and a copy of the sequence, and repacks the weights."""
     source, weights = args[0], args[1:3]
-    gates = round_up(weights[0].size(0), 64) + 16
-    packed = sum(gates * (round_up(weight.size(1), 32) + 16) for weight in weights)
-    steps = (source.size(0) + 1) * source.size(1)
-    return [
-        _FLOAT * steps * (gates + source.size(2) + weights[1].size(1)),
-        3 * _FLOAT * packed,
-        32768,
-    ]
+    gates = round_up(weights[0].size(0), 16) + 16
+    packed = gates * sum(round_up(weight.size(1), 32) for weight in weights)
+    width = gates + max(source.size(2), weights[1].size(1))
+    return [_FLOAT * prod(source.shape[:2]) * width, 2 * _FLOAT * packed, 8192]
 
 
 _RULES: dict[str, _Rule] = {
@@ -272,7 +300,7 @@ _RULES: dict[str, _Rule] = {
     "gelu_backward": _gelu,
     **dict.fromkeys(("sum", "nansum"), _sum),
     "mean": _mean,
-    **dict.fromkeys(("cumsum", "cumprod", "prod", "linalg_vector_norm"), _converted),
+    **dict.fromkeys(("cumsum", "cumprod", "prod", "linalg_vector_norm", "any", "all"), _converted),
     "logsumexp": _logsumexp,
     "_safe_softmax": _safe_softmax,
     "native_layer_norm_backward": _layer_norm_backward,
@@ -281,17 +309,32 @@ _RULES: dict[str, _Rule] = {
     "masked_select": _masked_select,
     "sort": _sort,
     "roll": _roll,
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"), _losses),
+    "repeat": lambda args, out: [64 * len(args[1])],  # sorts its strides in tensors
+    "histc": lambda args, out: [2 * (torch.get_num_threads() + 1) * size(out)],
+    **dict.fromkeys(("isinf", "native_dropout", "median", "binary_cross_entropy"), _composite(1)),
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss", "im2col"), _composite(2)),
+    **dict.fromkeys(("binary_cross_entropy_with_logits", "scatter_reduce"), _composite(3)),
+    "masked_scatter_backward": _composite(5),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), _gather),
+    **dict.fromkeys(("cat", "stack"), _join),
+    **dict.fromkeys(("clone", "_to_copy"), lambda args, out: [_tile(args[0])]),
+    "copy": lambda args, out: [_tile(args[1])],
     "_ctc_loss_backward": _ctc_backward,
     **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), _lstm),
     "embedding": lambda args, out: [_copy(args[1])],
-    **dict.fromkeys(("max", "min", "embedding_dense_backward"), _contiguous),
+    **dict.fromkeys(("max", "min"), _extremum),
+    **dict.fromkeys(("embedding_dense_backward", "index_select", "masked_scatter"), _contiguous),
+    **dict.fromkeys(("tril", "triu", "mv", "col2im", "log_sigmoid_forward"), _contiguous),
 }
 # Matched anywhere in the name, first to last.
 _FAMILIES: dict[str, _Rule] = {
+    "nll_loss": _contiguous,
     "batch_norm": _batch_norm,
     "group_norm": _group_norm,
+    "bicubic2d_backward": _contiguous,
+    **dict.fromkeys(("1d_backward", "2d_backward", "3d_backward"), _image),
     "upsample": _upsample,
+    "weight_norm": lambda args, out: [4 * _FLOAT * torch.get_num_threads() * out[1].numel()],
     **dict.fromkeys(("pool", "_pad1d", "_pad2d", "_pad3d", "shuffle"), _image),
-    **dict.fromkeys(("softmax", "layer_norm", "weight_norm", "nll_loss"), _contiguous),
+    **dict.fromkeys(("softmax", "layer_norm", "_fft_", "cdist"), _contiguous),
 }

@@ -36,9 +36,14 @@ def product(args: Sequence[Any], out: Tensor) -> list[int]:
         # BLAS takes one matrix of a batch at a time.
         return [_blas_copy(left), _blas_copy(right), 0, 0]
     copies = [0 if _is_dense(factor) else size(factor) for factor in (left, right)]
-    scratch = _tiles(rows, depth, transposed=left.stride(-1) != 1)
+    # Rows that lie a large power of two apart would fight over the cache, so they are copied too.
+    repacked = left.stride(-1) != 1 or left.stride(-2) % 4096 == 0
+    threads = torch.get_num_threads()
+    if left.dim() == 2 and left.stride(-1) != 1:  # threads share out the rows that they repack
+        rows = min(rows, max(64, round_up(rows, threads) // threads))
+    scratch = _tiles(rows, depth, columns, repacked=repacked)
     accumulator = 4 * out.numel() if _EMULATED_BF16 else 0
-    return [*copies, torch.get_num_threads() * scratch, accumulator]
+    return [*copies, threads * scratch, accumulator]
 
 
 def _uses_onednn(tensor: Tensor) -> bool:
@@ -60,13 +65,14 @@ def _is_dense(factor: Tensor) -> bool:
     return factor.is_contiguous() or (step, down, across) == (rows * columns, 1, rows)
 
 
-def _tiles(rows: int, depth: int, *, transposed: bool) -> int:
+def _tiles(rows: int, depth: int, columns: int, *, repacked: bool) -> int:
     """One thread's buffers in oneDNN's blocked product, which stop growing at cache size."""
-    depth = min(round_up(depth, 32), 1024)
+    depth, columns = min(round_up(depth, 32), 1024), 32 if 16 <= columns <= 32 else 64
     rows = min(round_up(rows, 16), 320)
-    right, result = 128 * depth, 256 * rows
-    left = rows * depth * (2 if depth <= 512 else 4) if transposed else 0
-    return right + result + left + 2048
+    left = 0
+    if repacked:  # beyond one block of depth, two are held, both padded in full
+        left = 2 * rows * (depth + 32) if depth <= 512 else 4608 * rows + 65536
+    return left + 2 * depth * columns + 4 * rows * columns + 6144
 
 
 def _attention_block(query: Tensor, key: Tensor) -> tuple[int, int]:
@@ -100,8 +106,9 @@ def attention_backward(args: Sequence[Any], out: Any) -> list[int]:
     if _uses_onednn(query):
         width = query.size(-1)
         block += max(
-            _tiles(keys, queries, transposed=True),
-            _tiles(queries, max(keys, width), transposed=False),
+            _tiles(keys, queries, width, repacked=True),
+            _tiles(queries, keys, width, repacked=False),
+            _tiles(queries, width, keys, repacked=False),
             4 * max(keys, queries) * max(width, queries) if _EMULATED_BF16 else 0,
         )
     copy = 0 if gradient.transpose(1, 2).is_contiguous() else size(gradient)
