@@ -8,7 +8,7 @@ under a profiler: freeing any other tensor inside `fn` does not lower the count.
 import os
 from collections.abc import Callable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._autograd import (
@@ -56,7 +56,7 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
     activities = {ProfilerActivity.CPU}
     _prepare_profiler(config, activities)
     # Memory events are reported whatever the scope; this one leaves out an event per operator.
-    _enable_profiler(config, activities, {RecordScope.USER_SCOPE})
+    _enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
     try:
         result = fn()
         # The result is freed after the mark but under the profiler: the allocator remembers the
@@ -65,7 +65,7 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
             del result
     finally:
         trace = _disable_profiler()
-    events = trace.events()
+    events: list[Any] = trace.events()
     end = next(event.start_ns() for event in events if event.name() == _END)
     events = [event for event in events if event.name() == "[memory]" and event.start_ns() < end]
     events.sort(key=lambda event: event.start_ns())

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from recomp_plugin.tape.workspace_matmul import round_up, size
 
-# A vector's width in floats.
-_BLOCK = 8 if torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported() else 16
+_AVX2 = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
+_BLOCK = 8 if _AVX2 else 16  # a vector's width in floats
 
 
 @dataclass
@@ -98,6 +98,10 @@ class _Convolution:
 
     def may_unfold(self, *, for_weight: bool) -> bool:
         """Whether oneDNN may have no direct kernel, and unfold a sample in each thread."""
+        if _AVX2 and for_weight and self.taps > 1:
+            sides = zip(self.source.shape[2:], self.weight.shape[2:], strict=True)
+            if self.source.dim() == 5 or any(side < width for side, width in sides):
+                return True
         if self.groups == 1:
             return self.dilated and (for_weight or self.transposed)
         if self.dilated or self.transposed:
@@ -143,7 +147,7 @@ def forward(args: Sequence[Any], out: Tensor) -> list[int]:
     wide = conv.channels_last or conv.transposed
     scratch = conv.scratch(scatters=conv.transposed)
     if conv.half and (conv.taps == 1 or conv.transposed or conv.may_unfold(for_weight=False)):
-        scratch += conv.threads * 2 * conv.sample(out)  # sums in single precision
+        scratch += conv.threads * 3 * conv.sample(out)  # sums in single precision, in whole tiles
     depthwise = conv.depthwise and not (conv.channels_last and (conv.dilated or conv.transposed))
     packed = conv.blocked_weight(depthwise=depthwise, wide=wide, first=first)
     return [
@@ -187,7 +191,10 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
         sums = packed * (2 if conv.half else 1)
         # oneDNN weighs that against sharing out the channels, which it prefers for large weights.
         others = conv.threads - 1
-        scratch += sums * min(others, others * (size(source) + size(gradient)) // (2 * packed))
+        affordable = others * (size(source) + size(gradient)) // (packed * (1 if conv.half else 2))
+        scratch += sums * min(others, affordable)
+        if _AVX2 and others and conv.taps == 1:  # this kernel weighs nothing, but sums in pieces
+            scratch += conv.threads * min(sums, 1 << 20)
         if conv.half:
             weights = max(weights, packed + sums - size(weight))
             # Pairs of positions are interleaved, in copies of one sample.

@@ -39,7 +39,8 @@ def product(args: Sequence[Any], out: Tensor) -> list[int]:
     # Rows that lie a large power of two apart would fight over the cache, so they are copied too.
     repacked = left.stride(-1) != 1 or left.stride(-2) % 4096 == 0
     threads = torch.get_num_threads()
-    if left.dim() == 2 and left.stride(-1) != 1:  # threads share out the rows that they repack
+    if left.dim() == 2 and left.stride(-1) != 1 and columns < 64 * threads:
+        # With too few columns to go round, threads share out the rows that they repack.
         rows = min(rows, max(64, round_up(rows, threads) // threads))
     scratch = _tiles(rows, depth, columns, repacked=repacked)
     accumulator = 4 * out.numel() if _EMULATED_BF16 else 0
