@@ -1,0 +1,142 @@
+"""Predict a trace's costs at a batch shape that was never traced.
+
+Almost every size in a step is a product of powers of the batch's dimensions: b·s·h, b·a·s². So each
+buffer and operator gets its own power law, fitted in log space to traces of the same structure.
+One length cannot tell s from s², so until the fit has been confirmed by a spare trace, only a
+bound is given, from a trace at least as large in every dimension.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from recomp_plugin.planning.trace import Costs, Floats, Origin, Trace
+
+Dims = tuple[int, ...]
+
+MAX_SAMPLES = 10
+# In log space: a direction in which the samples spread less than this is not known.
+_LEAST_SPREAD = 0.02
+# A size that misses its power law by more than this, in log space, follows the total instead.
+_WILD = 0.35
+_MOST_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    costs: Costs
+    # The share by which sizes may be higher still.
+    margin: float = 0.0
+    # Whether it is close, rather than merely safe.
+    is_tight: bool = True
+
+
+class Family:
+    """Traces of one structure. The largest is kept whole; of the others, only the costs."""
+
+    def __init__(self, dims: Dims, trace: Trace) -> None:
+        self.dims = dims
+        self.trace = trace
+        self.samples: dict[Dims, Costs] = {dims: trace.costs()}
+
+    def add(self, dims: Dims, trace: Trace) -> None:
+        costs = trace.costs()
+        if dims == self.dims or costs.sizes.sum() > self.samples[self.dims].sizes.sum():
+            self.dims, self.trace = dims, trace
+        self.samples[dims] = costs
+        if len(self.samples) > MAX_SAMPLES:
+            del self.samples[next(old for old in self.samples if old not in (self.dims, dims))]
+        self.__dict__.pop("_fit", None)
+
+    def estimate(self, dims: Dims) -> Estimate | None:
+        if dims in self.samples:
+            return Estimate(self.samples[dims])
+        # A dimension of 1 turns copies into views, so such a trace understates all others.
+        if any(new > 1 and all(old[i] == 1 for old in self.samples) for i, new in enumerate(dims)):
+            return None
+        fitted = self._fit.predict(dims) if len(self.samples) > 2 else None
+        if fitted is not None:
+            return Estimate(self._costs(*fitted[:2]), fitted[2])
+        larger = [old for old in self.samples if all(map(int.__ge__, old, dims))]
+        bounds = (self._shrunk(old, dims) for old in larger)
+        bound = min(bounds, key=lambda costs: costs.sizes.sum(), default=None)
+        return None if bound is None else Estimate(bound, is_tight=False)
+
+    @cached_property
+    def _fit(self) -> _PowerLaws:
+        return _PowerLaws(self.samples)
+
+    def _costs(self, sizes: Floats, flops: Floats) -> Costs:
+        largest = self.samples[self.dims]
+        return Costs(sizes, flops, largest.seconds * (flops + 1) / (largest.flops + 1))
+
+    def _shrunk(self, old: Dims, new: Dims) -> Costs:
+        """Scale a buffer down by a batch dimension that appears in its shape, and only once."""
+        ratios: dict[int, float] = {}
+        for before, after in zip(
+            self.dims, (n / o for o, n in zip(old, new, strict=True)), strict=True
+        ):
+            ratios[before] = max(after, ratios.get(before, 0.0))
+        varying = {size: ratio for size, ratio in ratios.items() if ratio < 1}
+        buffers = self.trace.buffers
+        weights = {tuple(sorted(b.shape)) for b in buffers if b.origin is Origin.STATIC}
+        widths = {size for shape in weights for size in shape}
+
+        def scale(shape: Dims) -> float:
+            if tuple(sorted(shape)) in weights:
+                return 1.0
+            # Batch and sequence are often folded into one dimension.
+            return min(
+                (
+                    ratio
+                    for size, ratio in varying.items()
+                    for n in shape
+                    if (n == size and (size > 16 or n == shape[0]))
+                    or (n not in widths and any(n == size * other for other in ratios))
+                    or (n == shape[0] and n == size * self.dims[0])
+                ),
+                default=1.0,
+            )
+
+        scales = {shape: scale(shape) for shape in {buffer.shape for buffer in buffers}}
+        costs = self.samples[old]
+        sizes = np.ceil(costs.sizes * np.array([scales[buffer.shape] for buffer in buffers]))
+        return Costs(sizes, costs.flops, costs.seconds)
+
+
+class _PowerLaws:
+    def __init__(self, samples: dict[Dims, Costs]) -> None:
+        points = np.log(np.maximum(1, np.array(list(samples), dtype=np.float64)))
+        sizes = np.array([costs.sizes for costs in samples.values()])
+        flops = np.array([costs.flops for costs in samples.values()])
+        self._count = sizes.shape[1]
+        totals = sizes.sum(axis=1, keepdims=True)
+        logs = np.log(np.maximum(0.25, np.hstack([sizes, flops, totals])))
+        self._centre, self._mean = points.mean(axis=0), logs.mean(axis=0)
+        left, spread, right = np.linalg.svd(points - self._centre, full_matrices=False)
+        known = spread > _LEAST_SPREAD
+        self._confirmed = len(samples) > known.sum() + 1
+        self._axes, self._spread = right[known], spread[known]
+        self._slopes = left[:, known].T @ (logs - self._mean)
+        misses = logs - self._mean - left[:, known] @ self._slopes
+        self._wild = np.abs(misses[:, : self._count]).max(axis=0) > _WILD
+        self._shares = (sizes / totals).max(axis=0)
+        self._envelope = misses.max(axis=0)
+        weighted = np.minimum(1, np.abs(misses[:, : self._count])) * sizes / totals
+        self._error = float(weighted.sum(axis=1).max())
+
+    def predict(self, dims: Dims) -> tuple[Floats, Floats, float] | None:
+        offset = np.log(np.maximum(1, np.array(dims, dtype=np.float64))) - self._centre
+        along = self._axes @ offset
+        unknown = float(np.linalg.norm(offset - along @ self._axes))
+        reach = along / self._spread
+        margin = 2 * unknown + self._error * (1 + 2 * math.hypot(*reach))
+        if not self._confirmed or margin > _MOST_MARGIN:
+            return None
+        values = np.exp(self._mean + reach @ self._slopes + self._envelope)
+        sizes = np.where(self._wild, self._shares * values[-1], values[: self._count])
+        return np.rint(sizes), np.rint(values[self._count : -1]), margin

@@ -1,0 +1,143 @@
+"""What one observed step did, as plain data.
+
+Time is a counter: operator n runs at time n, and whatever is freed before the next one is freed at
+n + 0.5. Lifetimes are *natural*: they leave out what layers saved for backward, since that is the
+plan's to decide. So one trace, taken under any plan, predicts every other.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+NEVER = math.inf
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = "elementwise"
+    SOFTMAX = "softmax"
+    RANDOM = "random"
+    MATMUL = "matmul"
+    FUSED_ATTENTION = "fused attention"
+    # Not on the tape: stands for unpacking a mask that was kept as bits.
+    WIDEN = "widen"
+
+
+class Origin(enum.Enum):
+    STEP = "allocated by the step"
+    STATIC = "a weight or module buffer"
+    INPUT = "alive before the step"
+    # Exists only under some plans: packed masks and generator states.
+    PLAN = "allocated by a plan"
+    # Cross-entropy's backward holds two gradients: of the whole, or of one block of rows.
+    WHOLE_LOSS = "allocated by a plain loss"
+    LOSS_BLOCK = "allocated by a loss taken in blocks"
+
+
+@dataclass(slots=True)
+class Buffer:
+    """One allocation."""
+
+    size: int
+    shape: tuple[int, ...]
+    origin: Origin
+    born: float = NEVER
+    died: float = NEVER
+    is_float: bool = False
+
+
+@dataclass(slots=True)
+class Version:
+    """A buffer between two writes."""
+
+    buffer: int
+    overwritten: bool = False
+    # Why it must be kept whatever its producer, if it must.
+    pin: str = ""
+    # The layer calls that read it; -1 stands for code outside the layers.
+    readers: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Operation:
+    """One operator call inside a layer. ``cost`` indexes ``Costs.flops`` and ``Costs.seconds``."""
+
+    name: str
+    kind: Kind
+    time: float
+    cost: int
+    position: int
+    inputs: list[int]
+    outputs: list[int]
+    scratch: list[int]
+    pin: str = ""
+    in_place: bool = False
+    reusable: bool = False
+    generator_state: int = -1
+
+
+@dataclass(slots=True)
+class Save:
+    """One tensor that autograd saved inside a layer."""
+
+    version: int
+    unpacked: list[float] = field(default_factory=list)
+    released: float = NEVER
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of one layer. ``key`` is its name and how often it ran before in this step."""
+
+    key: tuple[str, int]
+    form: Hashable
+    start: float
+    inputs: list[int]
+    path: list[Hashable] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    # Its inputs' bytes as views, which a later step can check before running the layer.
+    input_size: int = -1
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Everything about a trace that changes with the batch's shape."""
+
+    sizes: Floats
+    flops: Floats
+    seconds: Floats
+
+
+@dataclass
+class Trace:
+    buffers: list[Buffer] = field(default_factory=list)
+    versions: list[Version] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    flops: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    # Entries of ``flops`` that plain training does not run.
+    extra_costs: list[int] = field(default_factory=list)
+    # When each parameter's gradient first arrives, and its bytes.
+    gradients: list[tuple[float, int]] = field(default_factory=list)
+    # When the last layer returned, when backward began, and when the step ended.
+    head: float = 0.0
+    turn: float = NEVER
+    end: float = NEVER
+    retains_graph: bool = False
+    loss_out_of_reach: bool = False
+
+    def costs(self) -> Costs:
+        sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
+        return Costs(sizes, np.array(self.flops), np.array(self.seconds))
+
+    def structure(self) -> Hashable:
+        """Equal for traces whose buffers and operators correspond one to one."""
+        calls = tuple((call.key, call.form, call.start, tuple(call.path)) for call in self.calls)
+        return hash((calls, tuple(b.born for b in self.buffers), len(self.flops)))

@@ -1,0 +1,222 @@
+"""A plan as users see it: totals, tiers and spans, as text and as plain data."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from tabulate import tabulate
+
+from recomp_plugin.planning.planner import Decision
+from recomp_plugin.planning.spans import (
+    ATTENTION,
+    DROP,
+    ELEMENTWISE,
+    FUSED,
+    KEEP,
+    MATMUL,
+    PINNED,
+    Span,
+    layer_spans,
+)
+from recomp_plugin.sizes import format_bytes
+
+WIDTH = 80
+FORMAT_VERSION = 1
+TIER_TITLES = {
+    ELEMENTWISE: "elementwise and norms",
+    ATTENTION: "attention span",
+    MATMUL: "matmuls and convolutions",
+    FUSED: "fused attention",
+    PINNED: "pinned or outside layers",
+}
+_OUTSIDE = "outside the layers"
+
+
+class Plan:
+    """What a step drops and keeps. ``str(plan)`` is the full report."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision = decision
+
+    @property
+    def activation_peak_bytes(self) -> int:
+        """The predicted peak of one forward and backward, as ``activation_budget`` counts it."""
+        return self.decision.profile.activation_peak
+
+    @cached_property
+    def groups(self) -> list[tuple[tuple[str, ...], tuple[Span, ...]]]:
+        """Layer names with the spans that they have in common; last, what no layer owns."""
+        decision = self.decision
+        folded: dict[tuple[Span, ...], list[str]] = {}
+        for layer, spans in zip(decision.planner.layers, layer_spans(decision), strict=True):
+            name, repeat = layer.call.key
+            folded.setdefault(spans, []).append(f"{name} (call {repeat + 1})" if repeat else name)
+        every = [span for spans, names in folded.items() for span in spans * len(names)]
+        freed = decision.freed_bytes - sum(span.bytes for span in every if span.decision != KEEP)
+        kept = decision.kept_bytes - sum(span.bytes for span in every if span.decision == KEEP)
+        flops = round(decision.replayed_flops) - sum(s.flops for s in every if s.decision != KEEP)
+        rest = [Span(PINNED, (), kept, 0, KEEP, "embeddings, loss head")]
+        if freed or flops:
+            why = "within sqrt segments" if decision.segment > 1 else "shared anchors, seeds"
+            rest.append(Span(PINNED, (), freed, flops, DROP, why))
+        return [*((tuple(names), spans) for spans, names in folded.items()), ((), tuple(rest))]
+
+    @cached_property
+    def tiers(self) -> list[dict[str, Any]]:
+        rows = []
+        for tier in TIER_TITLES:
+            spans = [
+                span
+                for names, group in self.groups
+                for span in group * max(1, len(names))
+                if span.tier == tier
+            ]
+            dropped = [span for span in spans if span.decision != KEEP]
+            size, flops = sum(s.bytes for s in spans), sum(s.flops for s in spans)
+            if spans:
+                rows.append({
+                    "tier": tier,
+                    "bytes": size,
+                    "rho": flops / size if size > 0 and tier != PINNED else None,
+                    "freed_bytes": sum(span.bytes for span in dropped),
+                    "replayed_flops": sum(span.flops for span in dropped),
+                })  # fmt: skip
+        return rows
+
+    @property
+    def notes(self) -> list[str]:
+        decision, notes = self.decision, []
+        pairs = list(zip(decision.planner.layers, decision.choices, strict=True))
+        replayed = sum(bool(layer.graph.fused & choice) for layer, choice in pairs)
+        skipped = sum(bool(layer.graph.fused) for layer, _ in pairs) - replayed
+        if skipped:
+            notes.append(
+                f"Attention is skipped in {skipped} of {len(pairs)} layers: they ran fused (flash) "
+                "attention, which keeps no s² tensor."
+            )
+        if replayed:
+            notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
+        if decision.loss_in_blocks:
+            notes.append("Cross-entropy's backward takes a block of rows at a time.")
+        if not decision.fits:
+            notes.append("This plan is predicted not to fit.")
+        return notes
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON. A span's ``bytes`` and ``flops`` cover all of its ``layers``."""
+        decision = self.decision
+        spans = [
+            asdict(span)
+            | {"layers": list(names), "operators": list(span.operators), "rho": span.rho}
+            | {"bytes": span.bytes * max(1, len(names)), "flops": span.flops * max(1, len(names))}
+            for names, group in self.groups
+            for span in group
+        ]
+        return {
+            "format_version": FORMAT_VERSION,
+            "policy": decision.planner.options.policy,
+            "fits": decision.fits,
+            "activation_peak_bytes": self.activation_peak_bytes,
+            "plain_activation_peak_bytes": decision.plain.activation_peak,
+            "kept_bytes": decision.kept_bytes,
+            "freed_bytes": decision.freed_bytes,
+            "replayed_flops": round(decision.replayed_flops),
+            "overhead_flops_pct": decision.overhead_flops_pct,
+            "loss_in_blocks": decision.loss_in_blocks,
+            "layers": [layer.call.key[0] for layer in decision.planner.layers],
+            "tiers": [dict(tier) for tier in self.tiers],
+            "spans": spans,
+            "notes": self.notes,
+        }
+
+    def summary(self) -> str:
+        """The totals and the tier table, without the spans."""
+        decision = self.decision
+        rows = [
+            [TIER_TITLES[t["tier"]], format_bytes(t["bytes"]), _rho(t["rho"]),
+             format_bytes(t["freed_bytes"]), _flops(t["replayed_flops"])]
+            for t in self.tiers
+        ]  # fmt: skip
+        saved = format_bytes(decision.kept_bytes + decision.freed_bytes)
+        rows.append(
+            [
+                "total",
+                saved,
+                "",
+                format_bytes(decision.freed_bytes),
+                _flops(decision.replayed_flops),
+            ]
+        )
+        heading = (
+            f"Recompute plan, policy={decision.planner.options.policy}: activation peak "
+            f"{format_bytes(self.activation_peak_bytes)} predicted, against "
+            f"{format_bytes(decision.plain.activation_peak)} in plain training, for "
+            f"{decision.overhead_flops_pct:.1f}% more FLOPs."
+        )
+        tiers = table(rows, ["tier", "saved", "ρ", "freed", "FLOPs replayed"], "lrrrr")
+        return "\n".join([paragraph(heading), tiers, *map(paragraph, self.notes)])
+
+    def __str__(self) -> str:
+        parts = [self.summary()]
+        for names, spans in self.groups:
+            rows = [
+                [_wrap(_operators(span), 24), format_bytes(span.bytes), _flops(span.flops) if span.flops else "",
+                 _rho(span.rho), span.decision, _wrap(span.reason, 16)]
+                for span in spans
+            ]  # fmt: skip
+            title = f"{fold_names(names)}{', each' * (len(names) > 1)}" if names else _OUTSIDE
+            headers = ["span", "bytes", "FLOPs", "ρ", "plan", "reason"]
+            parts.append(f"{paragraph(title + ':')}\n{table(rows, headers, 'lrrrll')}")
+        return "\n\n".join(parts)
+
+    def __repr__(self) -> str:
+        return f"<Plan: activation peak {format_bytes(self.activation_peak_bytes)}>"
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False)
+
+
+def table(rows: Sequence[Sequence[str]], headers: Sequence[str], alignment: str) -> str:
+    align = [{"l": "left", "r": "right"}[side] for side in alignment]
+    return str(
+        tabulate(rows, headers, "simple", colalign=align if rows else None, disable_numparse=True)
+    )
+
+
+def fold_names(names: Sequence[str]) -> str:
+    """Write ``h.0, h.1, h.2`` as ``h.0-2``."""
+
+    def run_key(item: tuple[int, str]) -> tuple[str, int]:
+        stem, _, last = item[1].rpartition(".")
+        return (stem, int(last) - item[0]) if last.isdigit() else (item[1], item[0])
+
+    runs = [[name for _, name in run] for _, run in itertools.groupby(enumerate(names), run_key)]
+    return ", ".join(r[0] + (f"-{r[-1].rpartition('.')[2]}" if len(r) > 1 else "") for r in runs)
+
+
+def _operators(span: Span) -> str:
+    names = dict.fromkeys(name.strip("_").removeprefix("native_") for name in span.operators)
+    return " ".join(name.replace("scaled_dot_product_", "") for name in names) or "-"
+
+
+def _wrap(text: str, width: int) -> str:
+    return textwrap.fill(text, width)
+
+
+def _rho(rho: float | None) -> str:
+    return (
+        "" if rho is None else f"{rho:.1f}" if rho < 100 else f"{rho:.0f}" if rho < 1e5 else "high"
+    )
+
+
+def _flops(count: float) -> str:
+    for power, unit in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if abs(count) >= 10**power:
+            return f"{count / 10**power:.1f}{unit}"
+    return f"{count:.0f}"

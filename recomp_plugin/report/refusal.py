@@ -1,0 +1,64 @@
+"""Word a ``BudgetError`` so that it says what would work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from recomp_plugin.errors import BudgetError
+from recomp_plugin.sizes import MIB, format_bytes
+
+ACTIVATIONS, LOSS_HEAD = "activations", "loss head"
+_STATIC_REMEDY = (
+    "Recomputation cannot help with static state: shard it (FSDP), train fewer parameters (LoRA), "
+    "or use lower precision or an optimizer with less state."
+)
+
+
+def refuse_static(option: str, budget: int, static: Mapping[str, int]) -> BudgetError:
+    needed = sum(static.values())
+    message = (
+        f"{option} allows {format_bytes(budget)}, but static state alone takes {_exact(needed)}: "
+        f"{_listing(static)}. That is a lower bound, since activations and the loss head are not "
+        f"known before the first step. {_STATIC_REMEDY}"
+    )
+    breakdown = {**static, ACTIVATIONS: 0, LOSS_HEAD: 0}
+    return BudgetError(message, needed, "memory_budget", breakdown, lower_bound=True)
+
+
+def refuse_step(
+    option: str,
+    budget: int,
+    minimum: int,
+    breakdown: Mapping[str, int],
+    policy: str,
+    loss_out_of_reach: bool,
+) -> BudgetError:
+    dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
+    static = sum(breakdown.values()) - dynamic
+    parts = [
+        f"{option} of {format_bytes(budget)} cannot be met. The smallest that works for the shapes "
+        f"seen so far is {_exact(minimum)}. At the leanest plan's peak: {_listing(breakdown)}."
+    ]
+    if option == "activation_budget":
+        parts.append("Only activations and the loss head count against activation_budget.")
+    elif static > min(budget, dynamic):
+        parts.append(_STATIC_REMEDY)
+    if policy not in ("selective", "full", "sqrt"):
+        parts.append(f"policy='{policy}' limits what may be dropped; policy='selective' does not.")
+    if loss_out_of_reach:
+        parts.append(
+            "The loss is computed outside the model, where it is only measured: compute it under "
+            "`with handle.step():` so that cross-entropy can be taken in blocks."
+        )
+    parts.append("Raise the budget, or use a smaller batch with gradient accumulation.")
+    return BudgetError(" ".join(parts), minimum, option, breakdown)
+
+
+def _exact(size: int) -> str:
+    """Rounded up, so that either figure can be pasted back as the budget."""
+    return f"{size} bytes ({math.ceil(size * 10 / MIB) / 10} MiB)"
+
+
+def _listing(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())

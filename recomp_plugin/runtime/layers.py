@@ -1,0 +1,161 @@
+"""Find a model's layers: its repeated blocks, or whatever the user selects."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from recomp_plugin.errors import ConfigError
+
+Named = list[tuple[str, nn.Module]]
+
+# What DDP, torch.compile, Fabric and torch's checkpoint wrapper add to a module's name.
+_WRAPPER_PARTS = ("module", "_orig_mod", "_forward_module", "_checkpoint_wrapped_module")
+
+
+def find_layers(model: nn.Module, selectors: Sequence[str | type] = ()) -> Named:
+    """Return the layers in module order, none inside another; empty if nothing repeats."""
+    if selectors:
+        return _selected(model, selectors)
+    hints = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    return _unique(_repeated(model, "", hints))
+
+
+def _unique(found: Iterator[tuple[str, nn.Module]]) -> Named:
+    first: dict[nn.Module, str] = {}
+    for name, module in found:
+        first.setdefault(module, name)
+    return [(name, module) for module, name in first.items()]
+
+
+def _children(module: nn.Module, prefix: str) -> Named:
+    # Not named_children(), which hides a block that is listed several times to share its weights.
+    items = module._modules.items()
+    return [(f"{prefix}.{name}".lstrip("."), child) for name, child in items if child is not None]
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(parameter.dim() > 1 for parameter in module.parameters())
+
+
+def _shapes(module: nn.Module) -> tuple[object, ...]:
+    return tuple(
+        getattr(p, "shape", None) for p in module.parameters() if not nn.parameter.is_lazy(p)
+    )
+
+
+def _is_block(module: nn.Module) -> bool:
+    """More than one of torch's own primitives, and something to train or to run through."""
+    primitive = type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    has_state = next(module.parameters(), None) is not None
+    return is_callable(module) and has_state and not primitive
+
+
+def _repeated(module: nn.Module, prefix: str, hints: set[str]) -> Iterator[tuple[str, nn.Module]]:
+    children = _children(module, prefix)
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    kinds = defaultdict(list)
+    for _, child in children:
+        if _is_block(child) and _matrices(child) >= (not is_list):
+            kinds[type(child)].append(child)
+    # A list of unlike blocks, such as attention and convolution in turn, repeats as a whole.
+    mixed = isinstance(module, nn.ModuleList) and sum(map(len, kinds.values())) > 1
+    for name, child in children:
+        peers = kinds.get(type(child), [])
+        if (
+            type(child).__name__ in hints
+            and _matrices(child) > 1
+            and not _holds_stack(child, hints)
+        ) or (child in peers and (len(peers) > 1 or mixed) and not _is_stage(child, peers, is_list)):
+            yield name, child
+        else:
+            yield from _repeated(child, name, hints)
+
+
+def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """Lists within ``module`` of blocks of one class that have several matrices each."""
+    for inner in module.modules():
+        if isinstance(inner, nn.ModuleList | nn.Sequential):
+            blocks = [child for child in inner if _is_block(child) and _matrices(child) > 1]
+            if blocks and len(blocks) == len(inner) and len(set(map(type, blocks))) == 1:
+                yield blocks
+
+
+def _holds_stack(module: nn.Module, hints: set[str]) -> bool:
+    """Whether a hinted class is a whole encoder or stage, with hinted layers of its own."""
+    return any(len(blocks) > 1 and type(blocks[0]).__name__ in hints for blocks in _stacks(module))
+
+
+def _is_stage(module: nn.Module, peers: list[nn.Module], listed: bool) -> bool:
+    """Whether ``module`` mostly holds a stack of blocks, like a ResNet stage or a tower.
+
+    A layer with a list of experts looks the same, but repeats with identical shapes in a list.
+    """
+    if listed and sum(_shapes(peer) == _shapes(module) for peer in peers) > 1:
+        return False
+    stacked = max((sum(map(_matrices, blocks)) for blocks in _stacks(module)), default=0)
+    return 2 * stacked > _matrices(module)
+
+
+def _selected(model: nn.Module, selectors: Sequence[str | type]) -> Named:
+    modules = list(model.named_modules())
+    chosen: set[nn.Module] = set()
+    for selector in selectors:
+        matches = [m for name, m in modules if _matches(name, m, selector)]
+        if not matches:
+            found = find_layers(model) or modules[1:] or modules
+            raise ConfigError(
+                f"layers={getattr(selector, '__name__', selector)!r} matches no module. Give a "
+                f"module class, a class name such as {type(found[0][1]).__name__!r} or a name "
+                f"pattern such as {found[0][0].rstrip('0123456789') + '*'!r}, or leave it out to "
+                "have the layers found."
+            )
+        chosen.update(matches)
+
+    def outermost(name: str, module: nn.Module, inside: bool) -> Iterator[tuple[str, nn.Module]]:
+        inside = inside or module in chosen
+        if inside and is_callable(module):
+            yield name, module
+        else:  # A selected list stands for its members.
+            for child_name, child in _children(module, name):
+                yield from outermost(child_name, child, inside)
+
+    return _unique(outermost("", model, False))
+
+
+def _matches(name: str, module: nn.Module, selector: str | type) -> bool:
+    if isinstance(selector, type):
+        return isinstance(module, selector)
+    parts = [part for part in name.split(".") if part not in _WRAPPER_PARTS]
+    # A pattern may leave out leading parts, such as the attribute of a LightningModule.
+    names = [name, *(".".join(parts[start:]) for start in range(len(parts)))]
+    classes = [kind.__name__ for kind in type(module).__mro__ if kind not in nn.Module.__mro__]
+    return any(
+        text and fnmatchcase(text, selector)
+        for text in names + classes[: 1 if "*" in selector else None]
+    )
+
+
+def entry_points(model: nn.Module, layers: Named) -> Named:
+    """The modules around the layers. A step begins at whichever the user's code calls first."""
+    names = [name.split(".") for name, _ in layers]
+    around = {".".join(parts[:end]) for parts in names for end in range(len(parts))}
+    inner = {module for _, module in layers}
+    modules = _unique((name, model.get_submodule(name)) for name in sorted(around))
+    return [(name, m) for name, m in modules if is_callable(m) and m not in inner]
+
+
+def whole_model(model: nn.Module) -> Named:
+    """With no repeated blocks, the model is the layer; its parts stand in if it is never called."""
+    return [
+        (name, m)
+        for name, m in model.named_modules()
+        if is_callable(m) and (not name or any(m.children()))
+    ]

@@ -1,0 +1,90 @@
+"""The memory of an optimizer's state and of its step, known before either first appears."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class _Needs(NamedTuple):
+    """In multiples of a parameter's bytes."""
+
+    state: float
+    # Temporaries of the one-tensor-at-a-time loop: for the current tensor, and left from the last.
+    current: int
+    left_over: int
+    # Temporaries of the ``foreach`` implementation, over all tensors at once.
+    foreach: int
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    shards = (local(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
+    return sum(_bytes(shard) for shard in shards if shard.device == device)
+
+
+def _bytes(tensor: Tensor) -> int:
+    if tensor.is_sparse:
+        return tensor._values().nbytes + tensor._indices().nbytes
+    return tensor.numel() * tensor.itemsize
+
+
+def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
+    names = {kind.__name__ for kind in type(optimizer).__mro__}
+    momentum = bool(group.get("momentum"))
+    if "SGD" in names:
+        nesterov = int(bool(group.get("nesterov")))
+        return _Needs(momentum, nesterov, 0, 0)
+    if "RMSprop" in names:
+        return _Needs(1 + momentum + bool(group.get("centered")), 1, 1, 1)
+    if "Adagrad" in names:
+        return _Needs(1, 1, 1, 2)
+    if "Adafactor" in names:
+        return _Needs(0, 2, 1, 2)
+    if "Muon" in names:
+        return _Needs(1, 4, 1, 0)
+    if names & {"RAdam", "Adadelta", "Rprop"}:
+        return _Needs(2, 4, 1, 2)
+    # Adam's figures, which are also the guess for an unknown optimizer until its state exists.
+    return _Needs(2 + bool(group.get("amsgrad")), 2, 1, 1)
+
+
+def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
+    """Bytes of state now, and once every trainable parameter has been stepped."""
+    present = expected = 0
+    for group in optimizer.param_groups:
+        factor = _needs(optimizer, group).state
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter)
+            if state:
+                present += bytes_on(device, (t for t in state.values() if isinstance(t, Tensor)))
+            elif parameter.requires_grad and factor:
+                expected += round(factor * bytes_on(device, [parameter])) + 4  # The step count.
+    return present, present + expected
+
+
+def step_bytes(optimizer: Optimizer, device: torch.device) -> int:
+    """The most that one ``step`` allocates and frees again."""
+    most = 0
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            continue
+        needs = _needs(optimizer, group)
+        sizes = [bytes_on(device, [p]) for p in group["params"] if p.requires_grad]
+        # Coupled weight decay and ``maximize`` work on a copy of the gradient.
+        decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
+        copies = int(bool(decays or group.get("maximize")))
+        foreach = group.get("foreach", False)
+        if foreach or (foreach is None and device.type == "cuda"):
+            most = max(most, (needs.foreach + copies) * sum(sizes))
+        for before, size in zip([0, *sizes], sizes, strict=False):
+            most = max(most, (needs.current + copies) * size + needs.left_over * before)
+    return most

@@ -1,0 +1,80 @@
+"""Static state on this rank's device: weights, gradients and optimizer state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from recomp_plugin.runtime import optimizers as optimizer_memory
+from recomp_plugin.runtime.optimizers import bytes_on, local
+from recomp_plugin.runtime.parallel import Parallelism
+from recomp_plugin.tape.storage import storage_of
+
+
+class Statics:
+    """A census of the model. It is taken again whenever ``is_stale`` or a step is traced."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], parallel: Parallelism
+    ) -> None:
+        self._model = model
+        self._optimizers = list(optimizers)
+        self._parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+        self._trainable = [p for p in self._parameters if p.requires_grad]
+        self.device = _main_device(self._parameters)
+        self._gradient_sizes = [bytes_on(self.device, [p]) for p in self._trainable]
+        self.form = self._form()
+        self._stamp = self._state_stamp()
+
+        self.weights = bytes_on(self.device, [*self._parameters, *model.buffers()])
+        self.gradients = sum(self._gradient_sizes)
+        states = [optimizer_memory.state_bytes(o, self.device) for o in optimizers]
+        self.optimizer_present = sum(present for present, _ in states)
+        self.optimizer = sum(expected for _, expected in states)
+        steps = (optimizer_memory.step_bytes(o, self.device) for o in optimizers)
+        self.optimizer_step = max(steps, default=0)
+        self.communication = parallel.buffer_bytes(self.gradients)
+
+    def _form(self) -> tuple[object, ...]:
+        """Changes when the model is moved, cast, frozen or unfrozen."""
+        first = self._parameters[:1]
+        trainable = hash(tuple([p.requires_grad for p in self._parameters]))
+        return trainable, *((p.device, p.dtype) for p in first)
+
+    def _state_stamp(self) -> list[tuple[int, int]]:
+        return [(len(o.state), len(o.param_groups)) for o in self._optimizers]
+
+    def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
+        return (
+            len(optimizers) != len(self._optimizers)
+            or self._state_stamp() != self._stamp
+            or self._form() != self.form
+        )
+
+    def gradients_present(self) -> int:
+        pairs = zip(self._trainable, self._gradient_sizes, strict=True)
+        return sum([size for parameter, size in pairs if parameter.grad is not None])
+
+    @property
+    def fixed(self) -> int:
+        """What is in memory throughout every step, once training is under way."""
+        return self.weights + self.optimizer + self.communication
+
+    def breakdown(self) -> dict[str, int]:
+        parts = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
+        return parts | ({"communication buffers": self.communication} if self.communication else {})
+
+    def storage_ids(self) -> set[int]:
+        tensors = [*self._parameters, *self._model.buffers()]
+        storages = (storage_of(local(t)) for t in tensors if not nn.parameter.is_lazy(t))
+        return {id(storage) for storage in storages if storage is not None}
+
+
+def _main_device(parameters: Sequence[nn.Parameter]) -> torch.device:
+    """Where the weights are; an accelerator, if any of them are on one."""
+    devices = dict.fromkeys(local(parameter).device for parameter in parameters)
+    ranked = sorted(devices, key=lambda device: ("meta", "cpu", device.type).index(device.type))
+    return ranked[-1] if ranked else torch.device("cpu")

@@ -1,0 +1,70 @@
+"""The object that stands in for a module's ``forward``."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from recomp_plugin.tape.internals import never_compile, under_compiler
+
+
+class Owner(Protocol):
+    def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
+
+    def remove(self) -> None: ...
+
+
+class Wrapper:
+    """Hands calls to its owner while gradients are on. Class, tree and state stay as they are."""
+
+    def __init__(self, module: nn.Module, name: str, is_layer: bool, owner: Owner) -> None:
+        self.module = module
+        self.name = name or type(module).__name__
+        self.is_layer = is_layer
+        self.owner: Owner | None = owner
+        self.forward: Callable[..., Any] = module.forward
+        self._was_own = "forward" in vars(module)
+        # Hosts read the signature of forward, for instance to pick a dataset's columns.
+        functools.update_wrapper(self, self.forward, updated=())
+        vars(module)["forward"] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.forward(*args, **kwargs)
+        if self.owner is None or not torch.is_grad_enabled() or under_compiler():
+            return self.forward(*args, **kwargs)
+        return self.owner.run(self, args, kwargs)
+
+    never_compile(__call__, callees=False)
+
+    def uninstall(self) -> None:
+        """Put the original back. If something has wrapped this wrapper since, only fall silent."""
+        self.owner = None
+        if vars(self.module).get("forward") is self:
+            if self._was_own:
+                vars(self.module)["forward"] = self.forward
+            else:
+                del vars(self.module)["forward"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles get the plain ``forward``, and load without this package."""
+        if self._was_own:
+            return operator.getitem, ((self.forward,), 0)
+        return getattr, (self.module, "forward")
+
+
+def owners_within(model: nn.Module) -> list[Owner]:
+    """Whoever has wrapped a part of ``model`` already."""
+    owners = {}
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while forward is not None:
+            if isinstance(forward, Wrapper) and forward.owner is not None:
+                owners[id(forward.owner)] = forward.owner
+            forward = getattr(forward, "__wrapped__", None)
+    return list(owners.values())

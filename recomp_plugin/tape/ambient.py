@@ -1,0 +1,92 @@
+"""Global settings and random state that a replayed operator must find as the original did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from recomp_plugin.tape.internals import C
+
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _flag(name: str) -> Setting:
+    write = getattr(C, f"_set_{name}")
+    return getattr(C, f"_get_{name}"), lambda v: write(*v) if isinstance(v, tuple) else write(v)
+
+
+def _precision(backend: str, op: str) -> Setting:
+    return (
+        partial(C._get_fp32_precision_getter, backend, op),
+        partial(C._set_fp32_precision_setter, backend, op),
+    )
+
+
+def _set_deterministic(on: bool) -> None:
+    C._set_deterministic_algorithms(on, warn_only=C._get_deterministic_algorithms_warn_only())
+
+
+# The thread count decides how reductions split, and the default dtype what factories return.
+EVERY_OPERATOR: tuple[Setting, ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+)
+# These choose the kernel, or its precision, for matmuls, convolutions and fused attention.
+HEAVY_OPERATORS: tuple[Setting, ...] = (
+    *EVERY_OPERATOR,
+    (C._get_deterministic_algorithms, _set_deterministic),
+    *(_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")),
+    _flag("mkldnn_enabled"),
+    _flag("mkldnn_deterministic"),
+    _flag("nnpack_enabled"),
+    _flag("cudnn_enabled"),
+    _flag("cudnn_benchmark"),
+    _flag("cudnn_deterministic"),
+    _flag("cublas_allow_fp16_reduced_precision_reduction"),
+    _flag("cublas_allow_bf16_reduced_precision_reduction"),
+    _flag("cublas_allow_fp16_accumulation"),
+)
+
+
+def read_settings(settings: tuple[Setting, ...]) -> list[Any]:
+    return [read() for read, _ in settings]
+
+
+@contextmanager
+def restored(
+    settings: tuple[Setting, ...],
+    wanted: list[Any],
+    random: tuple[torch.Generator, torch.Tensor] | None,
+) -> Iterator[None]:
+    """Run a block under recorded settings and generator state, then put today's back."""
+    changed = [
+        (write, read(), value)
+        for (read, write), value in zip(settings, wanted, strict=True)
+        if read() != value
+    ]
+    if random is not None:
+        generator, state = random
+        changed.append((generator.set_state, generator.get_state(), state))
+    try:
+        for write, _, value in changed:
+            write(value)
+        yield
+    finally:
+        for write, present, _ in changed:
+            write(present)
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    """The generator that random operators on ``device`` draw from, if it can be rewound."""
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return torch.cuda.default_generators[index]
+    return torch.default_generator if device.type == "cpu" else None
+
+
+def current_stream() -> int:
+    return int(C._cuda_getCurrentRawStream(C._cuda_getDevice()))

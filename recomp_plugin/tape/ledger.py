@@ -1,0 +1,125 @@
+"""Follow every allocation of a traced step from birth to death, without keeping any alive."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from recomp_plugin.planning.trace import NEVER, Buffer, Origin, Trace, Version
+from recomp_plugin.tape.operators import is_weight
+from recomp_plugin.tape.storage import storage_of
+
+# CUDA's caching allocator hands out multiples of this.
+_GRANULE = {"cuda": 512}
+
+
+@dataclass(slots=True)
+class Entry:
+    """A storage that the step has touched."""
+
+    index: int
+    buffer: Buffer
+    version: int
+    digest: int | None = None
+    in_layer: bool = False
+    # Tensors on this storage that the program holds, and when the last of them went.
+    aliases: int = 0
+    unreferenced: float = NEVER
+
+
+class Ledger:
+    def __init__(self, trace: Trace, device: torch.device, static: set[int]) -> None:
+        """``static`` holds the storage ids of the model's weights, buffers and gradients."""
+        self.trace = trace
+        self.device = device
+        self.time = 0.0
+        self.freed = 0
+        self._static = static
+        self._live: dict[int, Entry] = {}
+        self._entries: list[Entry] = []
+        self._references: list[weakref.ref[Any]] = []
+
+    def tick(self) -> float:
+        self.time += 1
+        return self.time
+
+    def find(self, storage: UntypedStorage) -> Entry | None:
+        return self._live.get(id(storage))
+
+    def entry(self, tensor: Tensor, origin: Origin, born: float = NEVER) -> Entry | None:
+        """Find ``tensor``'s storage, or enter it as ``origin`` if it is new."""
+        storage = storage_of(tensor)
+        if storage is None:
+            return None
+        entry = self._live.get(id(storage))
+        if entry is None:
+            size = storage.nbytes() if tensor.device == self.device else 0
+            index = self.allocate(size, origin, born, NEVER, tuple(_shape(tensor)))
+            buffer = self.trace.buffers[index]
+            buffer.is_float = tensor.is_floating_point()
+            entry = self.adopt(index, storage)
+        if id(storage) in self._static or (origin is Origin.INPUT and is_weight(tensor)):
+            entry.buffer.origin = Origin.STATIC
+        return entry
+
+    def adopt(self, index: int, storage: UntypedStorage) -> Entry:
+        """Tie buffer ``index`` to the life of ``storage``."""
+        entry = Entry(index, self.trace.buffers[index], self.new_version(index))
+        self._live[id(storage)] = entry
+        self._entries.append(entry)
+        self._references.append(weakref.ref(storage, partial(self._freed, id(storage))))
+        return entry
+
+    def allocate(
+        self, size: int, origin: Origin, born: float, died: float, shape: tuple[int, ...] = ()
+    ) -> int:
+        granule = _GRANULE.get(self.device.type, 1)
+        self.trace.buffers.append(Buffer(-(-size // granule) * granule, shape, origin, born, died))
+        return len(self.trace.buffers) - 1
+
+    def new_version(self, buffer: int) -> int:
+        self.trace.versions.append(Version(buffer))
+        return len(self.trace.versions) - 1
+
+    def overwrite(self, entry: Entry, pin: str = "") -> None:
+        self.trace.versions[entry.version].overwritten = True
+        entry.version = self.new_version(entry.index)
+        self.trace.versions[entry.version].pin = pin
+        entry.digest = None
+
+    def watch(self, tensor: Tensor, entry: Entry) -> None:
+        """Count ``tensor`` as a natural holder of its storage. The tape's own aliases are not."""
+        entry.aliases += 1
+        entry.unreferenced = NEVER
+        self._references.append(weakref.ref(tensor, partial(self._unreferenced, entry)))
+
+    def _unreferenced(self, entry: Entry, _: Any) -> None:
+        entry.aliases -= 1
+        if not entry.aliases:
+            entry.unreferenced = self.time + 0.5
+
+    def _freed(self, key: int, _: Any) -> None:
+        buffer = self._live.pop(key).buffer
+        buffer.died = min(buffer.died, self.time + 0.5)
+        if buffer.origin is Origin.STEP:
+            self.freed += buffer.size
+
+    def close(self) -> None:
+        """Stop watching, and cut what layers kept back to its natural lifetime."""
+        self._references.clear()
+        for entry in self._entries:
+            buffer = entry.buffer
+            held_by_user = buffer.died == NEVER and not self.trace.retains_graph
+            if entry.in_layer and buffer.died > self.trace.turn and not held_by_user:
+                buffer.died = min(buffer.died, entry.unreferenced)
+        self._entries.clear()
+        self._live.clear()
+
+
+def _shape(tensor: Tensor) -> Any:
+    return () if tensor.is_nested else tensor.shape

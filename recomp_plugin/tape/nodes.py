@@ -1,0 +1,148 @@
+"""Trace a backward pass one autograd node at a time.
+
+The tracer's mode is on inside nodes only. The engine's own work and the user's hooks then run
+exactly as they do in a planned step.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from recomp_plugin.planning.trace import NEVER, Origin
+from recomp_plugin.tape.backward import Pass
+from recomp_plugin.tape.internals import Mode
+from recomp_plugin.tape.ledger import Ledger
+from recomp_plugin.tape.loss import BlockedCrossEntropy, block_rows
+from recomp_plugin.tape.operators import tensors_in
+from recomp_plugin.tape.storage import storage_of
+
+# Under a dispatch mode these take another formula, which rounds differently. They run unwatched,
+# and are taken to need as much workspace as they return.
+_MODE_SENSITIVE = re.compile(
+    r"(Prod|Cumprod|Cummax|Cummin|Trace|MaskedSelect|Linalg(?!VectorNorm)\w*|Ormqr)Backward\d"
+    r"|(MaskedFill|IndexFill|Max|Min)Backward1|(Median|Nanmedian)Backward0"
+)
+_BLOCKED_LOSS = BlockedCrossEntropy.__name__ + "Backward"
+
+
+class NodeWatch:
+    def __init__(self, mode: Mode, ledger: Ledger) -> None:
+        self.active = False
+        # Sequence numbers of the nodes that traced code made, and when such code last ended.
+        self.traced: list[range] = []
+        self.gap_start = 0.0
+        # Bytes that untraced code, such as a loss outside the model, turned out to have saved.
+        self.found_late = 0
+        self._mode = mode
+        self._ledger = ledger
+        self._outside = False
+        self._arrived: set[tuple[Any, int]] = set()
+        self._sums: dict[tuple[Any, int], int] = {}
+
+    @contextmanager
+    def watching(self, backward: Pass) -> Iterator[None]:
+        hooks = []
+        for node in backward.nodes():
+            if hasattr(node, "variable"):
+                hooks.append(node.register_hook(partial(self._accumulated, node)))
+            else:
+                hooks.append(node.register_prehook(partial(self._enter, node)))
+                hooks.append(node.register_hook(partial(self._exit, node)))
+        self.active = True
+        try:
+            yield
+        finally:
+            self.active = False
+            self._arrived.clear()
+            self._sums.clear()
+            for hook in hooks:
+                hook.remove()
+
+    def note_inputs(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self._outside else ():
+            storage = storage_of(tensor)
+            if storage is not None and self._ledger.find(storage) is None:
+                entry = self._ledger.entry(tensor, Origin.STEP, self.gap_start)
+                if entry is not None and entry.buffer.origin is Origin.STEP:
+                    self.found_late += entry.buffer.size
+
+    def _enter(self, node: Any, gradients: Any) -> None:
+        ledger, name = self._ledger, node.name()
+        self._receive(node, gradients)
+        self._outside = not any(node._sequence_nr() in stretch for stretch in self.traced)
+        if self._outside and name.startswith("NllLoss"):
+            ledger.trace.loss_out_of_reach = True
+        if name == _BLOCKED_LOSS:
+            logits = node._input_metadata[1]
+            rows, row = logits.shape[0], logits.shape[1] * logits.dtype.itemsize
+            time, block = ledger.tick(), min(rows, block_rows(rows))
+            ledger.allocate(
+                2 * rows * row, Origin.WHOLE_LOSS, time, time + 0.25, tuple(logits.shape)
+            )
+            ledger.allocate(2 * block * row, Origin.LOSS_BLOCK, time, time + 0.25)
+        if not _MODE_SENSITIVE.fullmatch(name):
+            self._mode.start()
+
+    def _receive(self, node: Any, gradients: Any) -> None:
+        """Enter gradients that the engine made: sums of several, or a hook's results."""
+        ledger = self._ledger
+        for slot, gradient in enumerate(gradients):
+            total = self._sums.pop((node, slot), None)
+            storage = None if gradient is None else _storage_within(gradient)
+            if storage is None or ledger.find(storage) is not None:
+                continue
+            if total is None:
+                ledger.entry(gradient, Origin.STEP, ledger.time)
+            else:
+                ledger.trace.buffers[total].died = NEVER
+                ledger.adopt(total, storage)
+
+    def _exit(self, node: Any, gradients: Any, _: Any) -> None:
+        ledger = self._ledger
+        if not self._mode.stop():
+            time = ledger.tick()
+            for gradient in tensors_in(gradients):
+                ledger.entry(gradient, Origin.STEP, time)
+                ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
+        for edge, gradient in zip(node.next_functions, gradients, strict=False):
+            if gradient is not None and edge in self._arrived:
+                # The engine adds the two next, and often into a third tensor.
+                time = ledger.tick()
+                if edge in self._sums:
+                    ledger.trace.buffers[self._sums[edge]].died = time + 0.25
+                shape = () if gradient.is_nested else tuple(gradient.shape)
+                self._sums[edge] = ledger.allocate(
+                    _bytes(gradient), Origin.STEP, time, time + 0.25, shape
+                )
+            elif gradient is not None:
+                self._arrived.add(edge)
+
+    def _accumulated(self, node: Any, _: Any, gradients: Any) -> None:
+        ledger = self._ledger
+        self._receive(node, gradients)
+        gradient = node.variable.grad
+        storage = None if gradient is None else _storage_within(gradient)
+        if storage is not None:
+            time = ledger.tick()
+            ledger.trace.gradients.append((time, storage.nbytes()))
+            entry = ledger.find(storage)
+            if entry is not None:  # The tensor became the gradient buffer, which is static.
+                entry.buffer.died = time
+
+
+def _storage_within(tensor: Tensor) -> Any:
+    return storage_of(getattr(tensor, "_local_tensor", tensor))
+
+
+def _bytes(tensor: Tensor) -> int:
+    local = getattr(tensor, "_local_tensor", tensor)
+    if local.is_nested or local.is_sparse:
+        return 0
+    return math.prod(local.shape) * int(local.itemsize)

@@ -1,0 +1,209 @@
+"""What each operator is: whether it can be replayed, what it writes and what it costs.
+
+Replay is by allow-list. An operator that is not known to give the same bits twice (atomics,
+sorts with ties, collectives, anything outside ``aten``) is never replayed, and pins its results.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin.planning.trace import Kind
+from recomp_plugin.tape import ambient
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_MATMULS = _names("mm addmm bmm baddbmm mv addmv dot _addmm_activation _grouped_mm")
+_CONVOLUTIONS = _names("convolution _convolution")
+_SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
+# In training these update running statistics, arguments 3 and 4, and most schemas do not say so.
+_BATCH_NORMS = _names(
+    "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"
+)
+_NORMS = _BATCH_NORMS | _names(
+    "native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface "
+    "_native_batch_norm_legit_no_training"
+)
+_MASKS = _names("bernoulli native_dropout")
+_RANDOM = _MASKS | _names(
+    "rand rand_like randn randn_like randint randint_like uniform normal exponential"
+)
+# In place, these never read their target, so they may follow an ``empty``.
+_FILLS = _names("fill zero copy bernoulli uniform normal exponential")
+_ACTIVATIONS = _names(
+    "gelu silu mish elu celu softplus glu hardswish hardsigmoid hardtanh leaky_relu threshold "
+    "log_sigmoid_forward _prelu_kernel tanh sigmoid exp erf log sin cos"
+)
+# cumsum is absent: on CUDA its order of addition varies for floating types.
+_PLAIN = _names(
+    "_to_copy clone cat stack repeat flip roll tril triu constant_pad_nd where masked_fill "
+    "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle "
+    "pixel_unshuffle im2col index index_select gather embedding slice_scatter select_scatter "
+    "sum mean amax amin var var_mean std linalg_vector_norm logsumexp any all floor_divide "
+    "avg_pool2d avg_pool3d _adaptive_avg_pool2d max_pool2d_with_indices upsample_nearest1d "
+    "upsample_nearest2d upsample_nearest3d upsample_bilinear2d upsample_bicubic2d "
+    "zeros ones full arange scalar_tensor eye zeros_like ones_like full_like new_zeros new_ones "
+    "new_full fill zero copy"
+)
+# Views that their schemas do not mark as such.
+_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes _reshape_alias")
+# Their in-place twins run the same kernel, so a rebuild may overwrite an input nobody else reads.
+_TWINS = _names("add sub mul div neg relu masked_fill tanh")
+# Their schemas tell the truth about writes, though they are outside aten.
+_HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
+_ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
+
+# FLOPs per element. Drawing is priced by its time, which is far above its arithmetic on a CPU.
+_NORM_FLOPS = _ACTIVATION_FLOPS = 8
+_SOFTMAX_FLOPS = 5
+_DRAW_FLOPS = {"cpu": 100}
+_DEVICE_DRAW_FLOPS = 10
+
+
+class Operator:
+    """Facts about one operator overload, worked out once."""
+
+    def __init__(self, func: Any) -> None:
+        self.func = func
+        schema = getattr(func, "_schema", None)
+        # The bound C++ callable, which spares a Python frame per call.
+        self.call = func if schema is None else func._op
+        full_name = func.name() if schema is None else schema.name
+        namespace, _, self.name = full_name.rpartition("::")
+        arguments = [] if schema is None else schema.arguments
+        tags = getattr(func, "tags", ())
+        base = self.name.removesuffix("_") if namespace == "aten" else ""
+        self.base = base
+
+        written = [(i, a.name) for i, a in enumerate(arguments) if _is_written(a)]
+        reshapes = torch.Tag.inplace_view in tags and base not in ("resize", "resize_as", "set")
+        self.is_view = namespace in ("prim", "profiler") or (
+            namespace == "aten" and (func.is_view or base in _VIEWS or reshapes)
+        )
+        self.foreign = namespace not in _HONEST_NAMESPACES
+        self.batch_norm = base in _BATCH_NORMS and len(arguments) == 8
+        self.in_place = self.name.endswith("_") and [i for i, _ in written] == [0]
+        self.fills = self.in_place and base in _FILLS
+        self._written = written
+        self.writes = bool(written) or self.foreign or self.batch_norm
+        self.transfers = base in ("_to_copy", "copy")
+        self.draws_mask = base in _MASKS
+        self.random = torch.Tag.nondeterministic_seeded in tags
+        self._dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
+
+        self.kind = _kind(base, full_name, self.random)
+        heavy = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION) or base in _NORMS
+        self.settings = ambient.HEAVY_OPERATORS if heavy else ambient.EVERY_OPERATOR
+        self.pin = self._why_pinned(bool(written))
+        self.twin = None
+        if base in _TWINS and not written:
+            self.twin = getattr(
+                getattr(torch.ops.aten, base + "_"), func._overloadname or "default", None
+            )
+
+    def _why_pinned(self, declares_writes: bool) -> str:
+        if not self.base:
+            return "foreign operator"
+        known = self.kind is not Kind.ELEMENTWISE or (
+            not self.random
+            and (self.base in _NORMS | _ACTIVATIONS | _PLAIN or _is_pointwise(self.base))
+        )
+        if not known or (declares_writes and not self.in_place and not self.batch_norm):
+            return "not known to repeat exactly"
+        return ""
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that this call may write. A foreign kernel may write all that it is given."""
+        if self.batch_norm:
+            return list(tensors_in(args[3:5])) if args[5] else []
+        declared = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
+        found = list(tensors_in(declared))
+        if self.foreign:
+            found += [t for t in tensors_in((args, kwargs)) if not is_weight(t)]
+        return found
+
+    def draws(self, args: Sequence[Any]) -> bool:
+        """Whether this call uses a generator; fused attention is tagged so even without dropout."""
+        at = self._dropout_at
+        return self.random and (at < 0 or (at < len(args) and args[at] > 0))
+
+    def flops(self, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> float:
+        if not outputs or self.base.startswith(("empty", "new_empty")):
+            return 0.0
+        out, base = outputs[0], self.base
+        if base in _MATMULS:
+            left = args[1] if "add" in base else args[0]
+            return 2.0 * out.numel() * left.shape[-1]
+        if base in _CONVOLUTIONS:
+            positions = args[0] if args[6] else out
+            return 2.0 * positions.numel() * math.prod(args[1].shape[1:])
+        if base == "convolution_backward":
+            positions = args[1] if args[7] else args[0]
+            return 2.0 * positions.numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2])
+        if self.kind is Kind.FUSED_ATTENTION and base:
+            backward = "backward" in base
+            query, key = args[backward : backward + 2]
+            length = key.shape[-2 if "scaled_dot" in base else -3]
+            return (10.0 if backward else 4.0) * query.numel() * length
+        if self.random:
+            return float(out.numel() * _DRAW_FLOPS.get(out.device.type, _DEVICE_DRAW_FLOPS))
+        if base in _NORMS:
+            return float(_NORM_FLOPS * out.numel())
+        if base in _SOFTMAXES or base in _ACTIVATIONS:
+            return float(
+                out.numel() * (_SOFTMAX_FLOPS if base in _SOFTMAXES else _ACTIVATION_FLOPS)
+            )
+        gathers = base in ("index", "index_select", "gather", "embedding")
+        return float(max(t.numel() for t in (outputs if gathers else [*outputs, *inputs[:1]])))
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def _is_pointwise(base: str) -> bool:
+    packet = getattr(torch.ops.aten, base, None)
+    return packet is not None and any(
+        torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def _kind(base: str, full_name: str, random: bool) -> Kind:
+    if base in _MATMULS or base in _CONVOLUTIONS:
+        return Kind.MATMUL
+    if _ATTENTION.search(full_name):
+        return Kind.FUSED_ATTENTION
+    if base in _SOFTMAXES:
+        return Kind.SOFTMAX
+    return Kind.RANDOM if random and base in _RANDOM else Kind.ELEMENTWISE
+
+
+# Keyed by id, since an overload's own hash runs Python. Each entry keeps its overload alive.
+OPERATORS: dict[int, Operator] = {}
+
+
+def operator(func: Any) -> Operator:
+    if id(func) not in OPERATORS:
+        OPERATORS[id(func)] = Operator(func)
+    return OPERATORS[id(func)]
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for member in item.values() if isinstance(item, dict) else item:
+            yield from tensors_in(member)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

@@ -1,0 +1,315 @@
+"""Run one layer under a program: note recipes for dropped values and hand them to autograd.
+
+This is the hot path. A program only says which operators to note; exactness never depends on it,
+so a layer that leaves its program loses memory or time at worst.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from recomp_plugin.planning.program import NARROW, REPLAY, SNAPSHOT_SHIFT, Program
+from recomp_plugin.tape import ambient, foreign, narrow
+from recomp_plugin.tape.internals import C, Mode, never_compile, unrecorded
+from recomp_plugin.tape.operators import OPERATORS, Operator, is_weight, operator, tensors_in
+from recomp_plugin.tape.storage import (
+    ORDINARY,
+    covers_storage,
+    geometry_of,
+    has_own_dispatch,
+    is_plain,
+    probe,
+    storage_of,
+)
+from recomp_plugin.tape.tape import Dropped, Kept, Tape, Wrapped
+from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Site, Value
+
+_NO_KWARGS: dict[str, Any] = {}
+_UNPACK = methodcaller("unpack")
+
+
+class Unreplayable(Exception):
+    """This call of an otherwise replayable operator is not."""
+
+
+class Recorder(Mode):
+    """Records one call of one layer."""
+
+    def __init__(self, tape: Tape, name: str, program: Program, chained: bool = False) -> None:
+        """``chained`` lets recipes reach back into the previous layer, for ``sqrt``."""
+        self.tape = tape
+        self.site = Site(name)
+        self.program = program
+        self.chained = chained
+        self.position = 0
+        # Off the program's path; and off it with operators that the program has never met.
+        self.departed = False
+        self.lost = False
+        self.function_depth = 0
+        self._path, self._actions = program.path, program.actions
+        self._hooked = False
+        self._stream = ambient.current_stream() if torch.cuda.is_initialized() else None
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer, foreign.current.listener = foreign.current.listener, self
+        foreign.WATCH.acquire()
+        self.pause_hooks(False)
+        self.start()
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self.stop()
+            self.pause_hooks(True)
+            foreign.WATCH.release()
+            foreign.current.listener = outer
+            self.tape.forget_dead_values()
+        if self._path and self.position != len(self._path):
+            self.departed = True
+        if self.program.seals:
+            self._seal(result)
+        return result
+
+    @never_compile
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(has_own_dispatch, types)):
+            return NotImplemented  # The subclass runs first; its plain operators come back here.
+        op = OPERATORS.get(id(func)) or operator(func)
+        kwargs = kwargs or _NO_KWARGS
+        if op.is_view:
+            return op.call(*args, **kwargs)
+        position = self.position
+        if position < len(self._path) and self._path[position] is op:
+            self.position = position + 1
+            action = self._actions[position]
+        else:
+            action = self._find_way_back(op)
+        if action and not op.pin and not self.function_depth:
+            return self._record(op, action, args, kwargs)
+        if op.writes:
+            self.note_writes(op.written(args, kwargs))
+        return op.call(*args, **kwargs)
+
+    def _find_way_back(self, op: Operator) -> int:
+        if not self._path:
+            return self.program.default
+        self.departed = True
+        position = self.program.rejoin(op, self.position)
+        if position is None:
+            self.lost = True
+            return self.program.default
+        self.position = position + 1
+        return self._actions[position]
+
+    def note_writes(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            storage = storage_of(tensor)
+            if storage is not None:
+                self.tape.before_write(storage)
+
+    def _record(self, op: Operator, action: int, args: Any, kwargs: Any) -> Any:
+        recipe = None
+        if action & REPLAY:
+            try:
+                recipe = self._recipe(op, args, kwargs, action >> SNAPSHOT_SHIFT)
+            except Unreplayable:
+                pass
+        if op.writes:
+            self.note_writes(op.written(args, kwargs))
+        result = op.call(*args, **kwargs)
+        if recipe is not None:
+            if isinstance(result, Tensor):
+                self._drop(recipe, 0, result)
+                if op.twin is not None:
+                    first = recipe.args[0]
+                    recipe.reusable = type(first) is Read and can_overwrite(args[0], result)
+            else:
+                for index, output in enumerate(result if isinstance(result, tuple | list) else ()):
+                    if isinstance(output, Tensor):
+                        self._drop(recipe, index, output)
+        elif action & NARROW and op.draws_mask and self._on_stream():
+            self._narrow(op, result if isinstance(result, Tensor) else result[1])
+        return result
+
+    def _drop(self, recipe: Recipe, index: int, output: Tensor) -> None:
+        storage = output.untyped_storage()
+        if self.tape.exposed and self.tape.is_exposed(storage):
+            return
+        value = self.tape.values[id(storage)] = Value(recipe, storage)
+        recipe.outputs.append((index, weakref.ref(value)))
+
+    def _narrow(self, op: Operator, mask: Tensor) -> None:
+        if is_plain(mask) and mask.numel() and covers_storage(mask):
+            args = [Anchor(narrow.pack(mask), None), mask.numel(), mask.dtype]
+            recipe = Recipe(self.site, operator(torch.ops.aten._to_copy.default), args, {}, [])
+            recipe.call = narrow.unpack
+            self._drop(recipe, 0, mask)
+
+    def _on_stream(self) -> bool:
+        """Work on a side stream is left alone: a rebuild would not be ordered with it."""
+        return self._stream is None or self._stream == ambient.current_stream()
+
+    def _recipe(self, op: Operator, args: Any, kwargs: Any, snapshots: int) -> Recipe:
+        if (op.transfers or op.random or self._stream is not None) and self.why_pinned(
+            op, args, kwargs
+        ):
+            raise Unreplayable
+        given = list(args)
+        if op.batch_norm and args[5]:
+            given[3] = given[4] = None  # The statistics must advance once, and are not read.
+        if op.in_place:
+            if not is_plain(args[0]):
+                raise Unreplayable
+            if op.fills and covers_storage(args[0]):
+                given[0] = Blank(geometry_of(args[0]), args[0].device)
+            elif self._dropped_here(args[0], args[0].untyped_storage()) is None:
+                raise Unreplayable  # The target would have to be copied, which frees nothing.
+        inputs: list[Any] = []
+        given = self._capture(given, inputs)
+        if kwargs:
+            kwargs = dict(zip(kwargs, self._capture(kwargs.values(), inputs), strict=True))
+        for index, item in enumerate(inputs if snapshots else ()):
+            if snapshots >> index & 1 and type(item) is Anchor:
+                item.snapshot()
+        recipe = Recipe(self.site, op, given, kwargs, [i for i in inputs if type(i) is Read])
+        if op.random and op.draws(args):
+            generator = generator_for(args, kwargs)
+            assert generator is not None
+            recipe.random = generator, generator.get_state()
+        return recipe
+
+    def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
+        """Reasons against replaying that depend on the call, its tensors aside."""
+        if not self._on_stream():
+            return "runs on a side stream"
+        if op.transfers:
+            devices = {t.device for t in tensors_in(args)} | {
+                kwargs.get("device") or args[0].device
+            }
+            if len(devices) > 1:
+                return "copies between devices"
+        if op.random and op.draws(args) and generator_for(args, kwargs) is None:
+            return "its generator cannot be rewound"
+        return ""
+
+    def _capture(self, items: Any, inputs: list[Any]) -> list[Any]:
+        captured = []
+        for item in items:
+            if isinstance(item, Tensor):
+                item = self._input(item)
+                inputs.append(item)
+            elif type(item) is list:
+                item = self._capture(item, inputs)
+            captured.append(item)
+        return captured
+
+    def _input(self, tensor: Tensor) -> Read | Anchor:
+        if not is_plain(tensor) or tensor.is_inference():
+            raise Unreplayable
+        tape, storage = self.tape, tensor.untyped_storage()
+        value = self._dropped_here(tensor, storage)
+        if value is not None:
+            return Read(value, geometry_of(tensor))
+        anchor = Anchor(tensor, storage)
+        if (tape.exposed or not storage.resizable()) and self.can_change_unseen(tensor, storage):
+            anchor.snapshot()
+        elif not (tape.sharded and is_weight(tensor)):
+            tape.anchors.setdefault(id(storage), []).append(weakref.ref(anchor))
+        return anchor
+
+    def can_change_unseen(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """Whether code outside torch holds this memory; sharing with NumPy makes it fixed-size."""
+        return not is_weight(tensor) and (not storage.resizable() or self.tape.is_exposed(storage))
+
+    def _dropped_here(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
+        value = self.tape.values.get(id(storage))
+        if value is None or value.original() is not storage:
+            return None
+        if value.site is self.site:
+            return value
+        if self.chained and value.seal == (tensor._version, probe(tensor, storage)):
+            value.boundary = True
+            return value
+        # This layer keeps it, so the layer that made it has no need to rebuild it.
+        value.pinned = storage
+        return None
+
+    def _seal(self, result: Any) -> None:
+        for tensor in tensors_in(result):
+            storage = storage_of(tensor)
+            value = None if storage is None else self.tape.dropped(storage)
+            if value is not None and storage is not None and value.site is self.site:
+                value.seal = tensor._version, probe(tensor, storage)
+
+    @never_compile
+    def pack(self, tensor: Tensor) -> Any:
+        if type(tensor) not in ORDINARY:
+            return self._pack_subclass(tensor)
+        value = None
+        if is_plain(tensor) and (self._stream is None or self._on_stream()):
+            value = self._dropped_here(tensor, tensor.untyped_storage())
+        if value is not None or tensor.grad_fn is not None:
+            # Holding an operator's own output would tie a cycle through its node.
+            with C._DisableTorchDispatch():
+                tensor = tensor.detach()
+                if value is not None and not self.function_depth:
+                    return Dropped(tensor, value, self.tape)
+        return Kept(tensor, self.site, self.tape if self.function_depth else None)
+
+    def _pack_subclass(self, tensor: Tensor) -> Any:
+        if type(tensor).__name__ == "DTensor":
+            return Wrapped(tensor, self.pack)
+        if tensor.grad_fn is not None:
+            with unrecorded(), C.DisableTorchFunctionSubclass():
+                tensor = tensor.detach()
+        return Kept(tensor, self.site, self.tape if self.function_depth else None)
+
+    def pause_hooks(self, paused: bool) -> None:
+        if paused and self._hooked:
+            C._autograd._pop_saved_tensors_default_hooks()
+        elif not paused and not self._hooked:
+            C._autograd._push_saved_tensors_default_hooks(self.pack, _UNPACK)
+        self._hooked = not paused
+
+    def run_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A custom function may write all that it is given, and nothing it makes is replayed."""
+        self.note_hidden_writes([t for t in tensors_in((args, kwargs)) if not is_weight(t)])
+        self.function_depth += 1
+        try:
+            return apply(*args, **kwargs)
+        finally:
+            self.function_depth -= 1
+
+    def expose(self, tensor: Tensor) -> None:
+        storage = None if is_weight(tensor) else storage_of(tensor)
+        if storage is not None:
+            self.note_hidden_writes([tensor])
+            if not self.function_depth:
+                self.tape.exposed[id(storage)] = weakref.ref(storage)
+
+    @never_compile
+    def note_hidden_writes(self, tensors: list[Tensor]) -> None:
+        with unrecorded(), torch.no_grad():
+            self.note_writes(tensors)
+
+
+def can_overwrite(first: Any, result: Tensor) -> bool:
+    return (
+        isinstance(first, Tensor)
+        and geometry_of(first) == geometry_of(result)
+        and first.untyped_storage().nbytes() == result.untyped_storage().nbytes()
+    )
+
+
+def generator_for(args: Any, kwargs: Any) -> torch.Generator | None:
+    for item in (kwargs.get("generator"), *args):
+        if isinstance(item, torch.Generator):
+            return item
+    first = next(tensors_in(args), None)
+    device = kwargs.get("device") or (torch.device("cpu") if first is None else first.device)
+    return ambient.default_generator(device)

@@ -1,0 +1,116 @@
+"""Looking at a tensor's memory: whether it is plain, what it holds, and copies of it."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
+
+from recomp_plugin.tape.internals import C
+
+ORDINARY = (Tensor, torch.nn.Parameter)
+Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Any]
+
+_STRIDED = torch.strided
+_NO_DISPATCH = Tensor.__torch_dispatch__
+_VERSION_KEY = C.DispatchKey.ADInplaceOrView
+_data_ptr = C.TensorBase.data_ptr
+_PROBE_BYTES = 256
+# Kernels choose vector widths by address, so a copy keeps the original's alignment.
+_ALIGNMENT = 256
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    """Whether tensors of this class, such as DTensor, turn operators into other operators."""
+    return kind.__torch_dispatch__ is not _NO_DISPATCH and kind is not FakeTensor
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
+        return None
+    return tensor.untyped_storage() if C._has_storage(tensor) else None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether dtype, sizes, strides and offset say all there is to say about ``tensor``."""
+    return (
+        (type(tensor) in ORDINARY or not has_own_dispatch(type(tensor)))
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+    )
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def view(base: Tensor, geometry: Geometry) -> Tensor:
+    dtype, size, stride, offset = geometry
+    if dtype is base.dtype:
+        return base.as_strided(size, stride, offset)
+    return view_storage(base.untyped_storage(), geometry)
+
+
+def view_storage(storage: UntypedStorage, geometry: Geometry) -> Tensor:
+    dtype, size, stride, offset = geometry
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    """Whether each byte of the storage belongs to exactly one element of ``tensor``."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes() == _extent(tensor) * tensor.itemsize
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory and version counter without the graph, from inside a dispatch mode."""
+    with C._SetExcludeDispatchKeyGuard(_VERSION_KEY, False):
+        return tensor.detach()
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    """Copy the memory under ``tensor``, keeping its strides and alignment."""
+    offset = int(tensor.storage_offset())
+    lead = offset % (_ALIGNMENT // tensor.itemsize)
+    memory = tensor.as_strided((lead + _extent(tensor),), (1,), offset - lead).clone()
+    return memory.as_strided(tensor.shape, tensor.stride(), lead)
+
+
+def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
+    """Read the first bytes of a CPU tensor, to notice writes that bypass its version counter."""
+    if not tensor.is_cpu or type(tensor) not in ORDINARY:
+        return None
+    # Never past the storage, which sharding may have freed, nor into a neighbouring view.
+    room = storage.nbytes() - tensor.storage_offset() * tensor.itemsize
+    if room <= 0:
+        return b""
+    dense = tensor.is_contiguous() or tensor.nbytes == room
+    count = min(_PROBE_BYTES, room, tensor.nbytes, room if dense else tensor.itemsize)
+    return ctypes.string_at(_data_ptr(tensor), count)
+
+
+def fingerprint(storage: UntypedStorage) -> int:
+    """A digest of the storage's bytes that allocates next to nothing. Fake storage gives 0."""
+    size = storage.nbytes()
+    if size == 0 or storage.device.type == "meta":
+        return 0
+    if storage.device.type == "cpu" and size < 1 << 16:
+        return zlib.crc32(ctypes.string_at(storage.data_ptr(), size))
+    # Column sums over a prime width notice moved elements as well as changed ones.
+    width = 127
+    rows = size // (8 * width)
+    with C._DisableTorchDispatch():
+        words = view_storage(storage, (torch.int64, (rows, width), (width, 1), 0))
+        done = rows * width * 8
+        tail = view_storage(storage, (torch.uint8, (size - done,), (1,), done))
+        return hash((*words.sum(0).tolist(), *tail.tolist()))
