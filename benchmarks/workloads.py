@@ -1,5 +1,6 @@
 """The models and batches that are measured: unmodified transformers classes with their own loss."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,6 +38,15 @@ class Workload:
                 parameter.grad.zero_()
             elif parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
+
+    def twin(self) -> "Workload":
+        """A copy with its own modules and hooks, on the same weight, gradient and batch memory."""
+        shared: dict[int, Any] = {id(self.batch): self.batch}
+        for parameter in self.model.parameters():
+            alias = nn.Parameter(parameter.data, parameter.requires_grad)
+            alias.grad = parameter.grad
+            shared[id(parameter)] = alias
+        return copy.deepcopy(self, shared)
 
 
 @dataclass(frozen=True)
@@ -133,9 +143,9 @@ def _distilgpt2(size: Size) -> _Parts:
     return model, _text(size, model.config.vocab_size), list(model.transformer.h)
 
 
-# TinyLlama's dimensions: 1.1 billion parameters at 22 layers.
+# 1.1 billion parameters at 16 layers. Few wide layers, so that unfused attention fits in 80 GB.
 _llama_1b = partial(
-    _llama, width=2048, mlp=5632, heads=32, kv_heads=4, vocabulary=32_000, dtype=torch.bfloat16
+    _llama, width=2048, mlp=8192, heads=32, kv_heads=8, vocabulary=32_000, dtype=torch.bfloat16
 )
 
 _WORKLOADS: dict[str, tuple[Callable[[Size], _Parts], Size]] = {
@@ -146,8 +156,8 @@ _WORKLOADS: dict[str, tuple[Callable[[Size], _Parts], Size]] = {
     "large-vocab": (partial(_llama, width=128, mlp=352, vocabulary=32_000), Size(4, 512, 2)),
     "host-bound": (partial(_llama, width=16, mlp=32, heads=2, vocabulary=32), Size(8, 8, 1)),
     "distilgpt2": (_distilgpt2, Size(6, 1024, 1)),
-    "llama-1b-flash": (_llama_1b, Size(22, 4096, 1)),
-    "llama-1b-eager": (partial(_llama_1b, attention="eager"), Size(22, 4096, 1)),
+    "llama-1b-flash": (_llama_1b, Size(16, 4096, 1)),
+    "llama-1b-eager": (partial(_llama_1b, attention="eager"), Size(16, 4096, 1)),
 }
 
 NAMES = tuple(_WORKLOADS)

@@ -1,0 +1,172 @@
+"""Measure one case: peak memory, exactness and step time of every contender.
+
+A step is one forward and backward, with gradient buffers already allocated. Contenders are twins of
+one model, so they read the same weights at the same addresses. They are timed in turn, round after
+round, and the least time counts: other work on the machine can only add to it.
+"""
+
+import gc
+import io
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import recomp_plugin
+from benchmarks.memory import allocator_peak
+from benchmarks.peers import COMPILED, PEERS
+from benchmarks.results import MIN_SAVING, Row
+from benchmarks.suites import Case
+from benchmarks.workloads import Workload, build
+
+# The plugin learns in its first step and times operators in its second.
+_WARM_UP_STEPS = 2
+_BUDGET_MARGIN = 1.02
+# Steps much shorter than this are repeated within a round.
+_ROUND_SECONDS = 0.2
+
+
+@dataclass
+class _Contender:
+    row: Row
+    workload: Workload
+
+
+class _Bench:
+    """The contenders of one case, and the plain run that they are checked against."""
+
+    def __init__(self, base: Workload, device: torch.device, log: Callable[[str], None]) -> None:
+        self.base, self.device, self.log = base, device, log
+        self.rows: list[Row] = []
+        self.running: list[_Contender] = []
+        self.reference: list[torch.Tensor] = []
+        self.handles = ExitStack()
+
+    def add_plain(self) -> Row:
+        row, workload = Row("plain", "plain"), self.base.twin()
+        self._reset()
+        self.reference = [tensor.to("cpu", copy=True) for tensor in self._outcome(workload.step())]
+        self._admit(row, workload)
+        return row
+
+    def add_peer(self, name: str) -> Row:
+        row, workload = Row(name, "compiled" if name in COMPILED else "peer"), self.base.twin()
+        PEERS[name](workload)
+        # A machine without a C++ compiler can still run the rest.
+        self._admit(row, workload, torch.OutOfMemoryError, torch._dynamo.exc.BackendCompilerFailed)
+        return row
+
+    def add_plugin(self, name: str, matches: str | None = None, **options: Any) -> None:
+        row = Row(name, "plugin", matches=matches, budget_bytes=options.get("activation_budget"))
+        workload = self.base.twin()
+        with redirect_stdout(io.StringIO()):  # every handle prints its plan
+            handle = self.handles.enter_context(recomp_plugin.attach(workload.model, **options))
+            self._admit(row, workload, torch.OutOfMemoryError, recomp_plugin.BudgetError)
+        if row.error is None and handle.plan is not None:
+            row.predicted_peak_bytes = handle.plan.activation_peak_bytes
+
+    def _admit(self, row: Row, workload: Workload, *failures: type[Exception]) -> None:
+        """Warm up, checking every step, then measure the peak of one more."""
+        self.log(f"  {row.name}")
+        self.rows.append(row)
+        start = time.perf_counter()
+        try:
+            steps = [self._checked_step(workload) for _ in range(_WARM_UP_STEPS)]
+            row.warm_up_seconds = time.perf_counter() - start
+            steps.append(self._checked_step(workload))
+        except failures as error:
+            row.error = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return
+        row.peak_bytes = steps[-1][0]
+        row.highest_peak_bytes = max(peak for peak, _ in steps)
+        row.exact = all(exact for _, exact in steps)
+        self.running.append(_Contender(row, workload))
+
+    def _checked_step(self, workload: Workload) -> tuple[int, bool]:
+        self._reset()
+        losses: list[torch.Tensor] = []
+        peak = allocator_peak(lambda: losses.append(workload.step()), self.device)
+        pairs = zip(self._outcome(losses[0]), self.reference, strict=True)
+        return peak, all(torch.equal(_bits(ours.cpu()), _bits(plain)) for ours, plain in pairs)
+
+    def _reset(self) -> None:
+        self.base.zero_gradients()
+        torch.manual_seed(0)
+
+    def _outcome(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        return [loss, *(p.grad for p in self.base.model.parameters() if p.grad is not None)]
+
+    def time(self, rounds: int) -> None:
+        repeats = math.ceil(_ROUND_SECONDS / self._timed_step(self.running[0].workload))
+        samples: dict[str, list[float]] = {each.row.name: [] for each in self.running}
+        # Collections stay on, as in training, but need not walk the other contenders' objects.
+        gc.collect()
+        gc.freeze()
+        try:
+            for index in range(rounds):
+                self.log(f"  round {index + 1} of {rounds}")
+                # The order turns, so that a disturbance with a period hits each in turn.
+                turn = index % len(self.running)
+                for each in self.running[turn:] + self.running[:turn]:
+                    times = (self._timed_step(each.workload) for _ in range(repeats))
+                    samples[each.row.name].extend(times)
+        finally:
+            gc.unfreeze()
+        for each in self.running:
+            each.row.seconds = min(samples[each.row.name])
+            each.row.median_seconds = statistics.median(samples[each.row.name])
+
+    def _timed_step(self, workload: Workload) -> float:
+        self._reset()
+        start = self._clock()
+        workload.step()
+        return self._clock() - start
+
+    def _clock(self) -> float:
+        if self.device.type == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def measure(
+    case: Case, device: torch.device, rounds: int, log: Callable[[str], None] = lambda line: None
+) -> list[Row]:
+    """One row for plain training, each peer, and each setting of the plugin, in that order."""
+    base = build(
+        case.workload, layers=case.layers, sequence=case.sequence, batch=case.batch, device=device
+    )
+    base.zero_gradients()
+    bench = _Bench(base, device, log)
+    with bench.handles:
+        plain = bench.add_plain()
+        assert plain.peak_bytes is not None
+        peaks = {name: bench.add_peer(name).peak_bytes for name in case.peers}
+        bench.add_plugin("plugin")
+        if case.idle:
+            bench.add_plugin("plugin, nothing to drop", activation_budget=2 * plain.peak_bytes)
+        if case.max_rho is not None:
+            bench.add_plugin(f"plugin, max_rho={case.max_rho:g}", max_rho=case.max_rho)
+        for name, peak in peaks.items():
+            if peak is not None and peak <= (1 - MIN_SAVING) * plain.peak_bytes:
+                budget = int(_BUDGET_MARGIN * peak)
+                bench.add_plugin(f"plugin at {name}", matches=name, activation_budget=budget)
+        if case.below_full is not None and (full := peaks.get("full")) is not None:
+            budget = int(case.below_full * full)
+            bench.add_plugin(f"plugin at {case.below_full:g} × full", activation_budget=budget)
+        bench.time(rounds)
+    if any(name in COMPILED for name in case.peers):
+        torch.compiler.reset()  # or the next case would run into Dynamo's limit on recompiling
+    if not plain.exact:  # two plain runs differ, so there is nothing to be equal to
+        for row in bench.rows:
+            row.exact = None
+    return bench.rows

@@ -1,0 +1,44 @@
+"""What is measured: each case is a workload at one size, with its peers and plugin settings."""
+
+from dataclasses import dataclass
+
+from benchmarks.peers import EAGER, PEERS
+from benchmarks.workloads import MAIN, size_of
+
+
+@dataclass(frozen=True)
+class Case:
+    """One table of the report. The plugin always runs at its defaults and at each peer's peak."""
+
+    name: str
+    suite: str
+    workload: str
+    peers: tuple[str, ...]
+    layers: int | None = None
+    sequence: int | None = None
+    batch: int | None = None
+    # Further plugin settings: a budget that plain training fits, a share of full checkpointing's
+    # peak as the budget, and a threshold other than the default.
+    idle: bool = False
+    below_full: float | None = None
+    max_rho: float | None = None
+
+
+def _grown(workload: str, dimension: str, factor: int) -> Case:
+    size = {dimension: factor * getattr(size_of(workload), dimension)}
+    return Case(f"{workload}-{factor}x-{dimension}", "growth", workload, ("full",), **size)
+
+
+_CASES = [
+    *(Case(name, "main", name, tuple(PEERS), idle=True) for name in MAIN),
+    Case("large-vocab", "limits", "large-vocab", tuple(EAGER), below_full=0.75),
+    Case("host-bound", "limits", "host-bound", tuple(EAGER), idle=True, max_rho=8),
+    Case("distilgpt2", "pretrained", "distilgpt2", ("full", "sac-matmul"), below_full=0.75),
+    _grown("llama-flash", "layers", 10),
+    _grown("llama-flash", "sequence", 4),
+    _grown("gpt2-eager", "sequence", 4),
+    Case("llama-1b-flash", "gpu", "llama-1b-flash", tuple(PEERS), idle=True),
+    Case("llama-1b-eager", "gpu", "llama-1b-eager", tuple(PEERS), idle=True),
+]
+CASES = {case.name: case for case in _CASES}
+SUITES = tuple(dict.fromkeys(case.suite for case in _CASES))
