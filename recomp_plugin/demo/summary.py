@@ -29,13 +29,13 @@ class Summary(L.Callback):
         self.recompute = recompute
         self.policy = policy
         self.first_loss: float | None = None
-        self.peak_mib = 0.0
+        self.peaks = {"peak_mib": 0.0, "predicted_peak_mib": 0.0}
         self.later_steps: deque[dict[str, float]] = deque(maxlen=_WINDOW)
 
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
         metrics = {} if self.recompute is None else self.recompute.metrics
         step = {key.removeprefix("recompute/"): value for key, value in metrics.items()}
-        self.peak_mib = max(self.peak_mib, step.get("peak_mib", 0.0))
+        self.peaks = {key: max(peak, step.get(key, 0.0)) for key, peak in self.peaks.items()}
         if self.first_loss is None:
             # The first step learns the layers at the leanest setting, so it says nothing about
             # what the plan saves or costs.
@@ -49,7 +49,7 @@ class Summary(L.Callback):
         last_loss = float(trainer.callback_metrics["train/loss"])
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
         if self.recompute is not None:
-            rows += trade_rows(self.later_steps, self.peak_mib)
+            rows += trade_rows(self.later_steps, **self.peaks)
         if trainer.log_dir is not None and (Path(trainer.log_dir) / "metrics.csv").is_file():
             rows.append(("Metrics", str(Path(trainer.log_dir) / "metrics.csv")))
         steps = f"{trainer.global_step} step{'s' if trainer.global_step != 1 else ''}"
@@ -58,9 +58,12 @@ class Summary(L.Callback):
         print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
 
 
-def trade_rows(steps: Sequence[Mapping[str, float]], peak_mib: float) -> list[tuple[str, str]]:
-    """Return the rows on memory and time: medians over ``steps``, beside the run's own peak."""
-    peak = f"{_size(peak_mib)} at most (sampled), with weights and optimizer state"
+def trade_rows(
+    steps: Sequence[Mapping[str, float]], peak_mib: float, predicted_peak_mib: float
+) -> list[tuple[str, str]]:
+    """Return the rows on memory and time: medians over ``steps``, beside the run's own peaks."""
+    # Both, because samples can miss the true peak.
+    peak = f"{_size(peak_mib)} sampled, {_size(predicted_peak_mib)} predicted, with static state"
     if not steps:
         unknown = "unknown: the first step only learns the layers, so train for two or more"
         return [("Memory saved", unknown), ("Peak memory", peak), ("Time paid", unknown)]

@@ -42,15 +42,15 @@ def build_trainer(
         warnings.filterwarnings("ignore", message)
     # Deterministic mode would also fill every new tensor with NaN, and inflate the times reported.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    # The constructor's banner of devices and tips would bury a one-line error.
-    logging.disable(logging.INFO)
+    # Lightning's banner of devices and tips would bury a one-line error. It goes to the logger of
+    # whichever namespace was imported last.
+    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(f"{namespace}.utilities.rank_zero").setLevel(logging.WARNING)
     try:
         return L.Trainer(**{**options, **fixed, "log_every_n_steps": interval})
     except (MisconfigurationException, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())
         raise ConfigError(f"Lightning refuses the trainer options: {reason}") from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def samples_needed(trainer: L.Trainer, batch_size: int) -> int:
