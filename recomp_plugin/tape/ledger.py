@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from recomp_plugin.planning.trace import NEVER, Buffer, Origin, Trace, Version
 from recomp_plugin.tape.operators import is_weight
-from recomp_plugin.tape.storage import storage_of
+from recomp_plugin.tape.storage import address_of, extent, storage_of
 
 # CUDA's caching allocator hands out multiples of this.
 _GRANULE = {"cuda": 512}
@@ -22,11 +22,13 @@ _GRANULE = {"cuda": 512}
 class Entry:
     """A storage that the step has touched."""
 
+    address: int | None
     index: int
     buffer: Buffer
     version: int
     digest: int | None = None
     in_layer: bool = False
+    is_gradient: bool = False
     # Tensors on this storage that the program holds, and when the last of them went.
     aliases: int = 0
     unreferenced: float = NEVER
@@ -40,7 +42,7 @@ class Ledger:
         self.time = 0.0
         self.freed = 0
         self._static = static
-        self._live: dict[int, Entry] = {}
+        self._live: dict[int | None, Entry] = {}
         self._entries: list[Entry] = []
         self._references: list[weakref.ref[Any]] = []
 
@@ -48,31 +50,49 @@ class Ledger:
         self.time += 1
         return self.time
 
-    def find(self, storage: UntypedStorage) -> Entry | None:
-        return self._live.get(id(storage))
+    def find(self, tensor: Tensor) -> Entry | None:
+        return self._live.get(address_of(tensor))
 
     def entry(self, tensor: Tensor, origin: Origin, born: float = NEVER) -> Entry | None:
         """Find ``tensor``'s storage, or enter it as ``origin`` if it is new."""
         storage = storage_of(tensor)
         if storage is None:
             return None
-        entry = self._live.get(id(storage))
+        entry = self.find(tensor)
         if entry is None:
-            size = storage.nbytes() if tensor.device == self.device else 0
-            index = self.allocate(size, origin, born, NEVER, tuple(_shape(tensor)))
-            buffer = self.trace.buffers[index]
-            buffer.is_float = tensor.is_floating_point()
-            entry = self.adopt(index, storage)
+            entry = self._enter(tensor, self._buffer(tensor, storage.nbytes(), origin, born))
+            self._references.append(weakref.ref(storage, partial(self._freed, entry)))
         if id(storage) in self._static or (origin is Origin.INPUT and is_weight(tensor)):
             entry.buffer.origin = Origin.STATIC
         return entry
 
-    def adopt(self, index: int, storage: UntypedStorage) -> Entry:
-        """Tie buffer ``index`` to the life of ``storage``."""
-        entry = Entry(index, self.trace.buffers[index], self.new_version(index))
-        self._live[id(storage)] = entry
+    def gradient(self, tensor: Tensor, born: float, buffer: int | None = None) -> None:
+        """Enter a tensor that backward made, as a new buffer or as the given one.
+
+        It is followed through its aliases. A Python object for its storage would count as a second
+        owner, and stop autograd from adding to it in place.
+        """
+        entry = self.find(tensor)
+        if entry is None and address_of(tensor) is not None:
+            if buffer is None:
+                size = 0 if tensor.is_nested else extent(tensor) * tensor.itemsize
+                buffer = self._buffer(tensor, size, Origin.STEP, born)
+            entry = self._enter(tensor, buffer)
+            entry.is_gradient = True
+        if entry is not None and entry.is_gradient:
+            self.watch(tensor, entry)
+
+    def _buffer(self, tensor: Tensor, size: int, origin: Origin, born: float) -> int:
+        size *= tensor.device == self.device
+        index = self.allocate(size, origin, born, NEVER, tuple(_shape(tensor)))
+        self.trace.buffers[index].is_float = tensor.is_floating_point()
+        return index
+
+    def _enter(self, tensor: Tensor, index: int) -> Entry:
+        address = address_of(tensor)
+        entry = Entry(address, index, self.trace.buffers[index], self.new_version(index))
+        self._live[address] = entry
         self._entries.append(entry)
-        self._references.append(weakref.ref(storage, partial(self._freed, id(storage))))
         return entry
 
     def allocate(
@@ -102,9 +122,11 @@ class Ledger:
         entry.aliases -= 1
         if not entry.aliases:
             entry.unreferenced = self.time + 0.5
+            if entry.is_gradient:
+                self._freed(entry, None)
 
-    def _freed(self, key: int, _: Any) -> None:
-        buffer = self._live.pop(key).buffer
+    def _freed(self, entry: Entry, _: Any) -> None:
+        buffer = self._live.pop(entry.address).buffer
         buffer.died = min(buffer.died, self.time + 0.5)
         if buffer.origin is Origin.STEP:
             self.freed += buffer.size

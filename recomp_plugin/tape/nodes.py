@@ -21,7 +21,6 @@ from recomp_plugin.tape.internals import Mode
 from recomp_plugin.tape.ledger import Ledger
 from recomp_plugin.tape.loss import BlockedCrossEntropy, block_rows
 from recomp_plugin.tape.operators import tensors_in
-from recomp_plugin.tape.storage import storage_of
 
 # Under a dispatch mode these take another formula, which rounds differently. They run unwatched,
 # and are taken to need as much workspace as they return.
@@ -67,8 +66,7 @@ class NodeWatch:
 
     def note_inputs(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self._outside else ():
-            storage = storage_of(tensor)
-            if storage is not None and self._ledger.find(storage) is None:
+            if self._ledger.find(tensor) is None:
                 entry = self._ledger.entry(tensor, Origin.STEP, self.gap_start)
                 if entry is not None and entry.buffer.origin is Origin.STEP:
                     self.found_late += entry.buffer.size
@@ -95,54 +93,48 @@ class NodeWatch:
         ledger = self._ledger
         for slot, gradient in enumerate(gradients):
             total = self._sums.pop((node, slot), None)
-            storage = None if gradient is None else _storage_within(gradient)
-            if storage is None or ledger.find(storage) is not None:
-                continue
-            if total is None:
-                ledger.entry(gradient, Origin.STEP, ledger.time)
-            else:
-                ledger.trace.buffers[total].died = NEVER
-                ledger.adopt(total, storage)
+            if gradient is not None and ledger.find(_local(gradient)) is None:
+                if total is not None:
+                    ledger.trace.buffers[total].died = NEVER
+                ledger.gradient(_local(gradient), ledger.time, total)
+            elif total is not None:  # It was added in place after all.
+                ledger.trace.buffers[total].size = 0
 
     def _exit(self, node: Any, gradients: Any, _: Any) -> None:
         ledger = self._ledger
         if not self._mode.stop():
             time = ledger.tick()
             for gradient in tensors_in(gradients):
-                ledger.entry(gradient, Origin.STEP, time)
+                ledger.gradient(_local(gradient), time)
                 ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
         for edge, gradient in zip(node.next_functions, gradients, strict=False):
-            if gradient is not None and edge in self._arrived:
-                # The engine adds the two next, and often into a third tensor.
-                time = ledger.tick()
-                if edge in self._sums:
-                    ledger.trace.buffers[self._sums[edge]].died = time + 0.25
-                shape = () if gradient.is_nested else tuple(gradient.shape)
-                self._sums[edge] = ledger.allocate(
-                    _bytes(gradient), Origin.STEP, time, time + 0.25, shape
-                )
-            elif gradient is not None:
-                self._arrived.add(edge)
+            if gradient is None or edge in self._sums:
+                continue
+            if edge in self._arrived:
+                # The engine adds the two next, perhaps into a third, and any others to that sum.
+                time, shape = ledger.tick(), () if gradient.is_nested else tuple(gradient.shape)
+                total = ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25, shape)
+                self._sums[edge] = total
+            self._arrived.add(edge)
 
     def _accumulated(self, node: Any, _: Any, gradients: Any) -> None:
         ledger = self._ledger
         self._receive(node, gradients)
         gradient = node.variable.grad
-        storage = None if gradient is None else _storage_within(gradient)
-        if storage is not None:
+        if gradient is not None:
             time = ledger.tick()
-            ledger.trace.gradients.append((time, storage.nbytes()))
-            entry = ledger.find(storage)
+            ledger.trace.gradients.append((time, _bytes(gradient)))
+            entry = ledger.find(_local(gradient))
             if entry is not None:  # The tensor became the gradient buffer, which is static.
                 entry.buffer.died = time
 
 
-def _storage_within(tensor: Tensor) -> Any:
-    return storage_of(getattr(tensor, "_local_tensor", tensor))
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _bytes(tensor: Tensor) -> int:
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = _local(tensor)
     if local.is_nested or local.is_sparse:
         return 0
     return math.prod(local.shape) * int(local.itemsize)

@@ -35,6 +35,13 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage() if C._has_storage(tensor) else None
 
 
+def address_of(tensor: Tensor) -> int | None:
+    """Identify ``tensor``'s storage without making a Python object of it."""
+    if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
+        return None
+    return C._storage_address(tensor) if C._has_storage(tensor) else None
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether dtype, sizes, strides and offset say all there is to say about ``tensor``."""
     return (
@@ -63,10 +70,10 @@ def view_storage(storage: UntypedStorage, geometry: Geometry) -> Tensor:
 
 def covers_storage(tensor: Tensor) -> bool:
     """Whether each byte of the storage belongs to exactly one element of ``tensor``."""
-    return tensor.nbytes == tensor.untyped_storage().nbytes() == _extent(tensor) * tensor.itemsize
+    return tensor.nbytes == tensor.untyped_storage().nbytes() == extent(tensor) * tensor.itemsize
 
 
-def _extent(tensor: Tensor) -> int:
+def extent(tensor: Tensor) -> int:
     if tensor.numel() == 0:
         return 0
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -82,7 +89,7 @@ def private_copy(tensor: Tensor) -> Tensor:
     """Copy the memory under ``tensor``, keeping its strides and alignment."""
     offset = int(tensor.storage_offset())
     lead = offset % (_ALIGNMENT // tensor.itemsize)
-    memory = tensor.as_strided((lead + _extent(tensor),), (1,), offset - lead).clone()
+    memory = tensor.as_strided((lead + extent(tensor),), (1,), offset - lead).clone()
     return memory.as_strided(tensor.shape, tensor.stride(), lead)
 
 

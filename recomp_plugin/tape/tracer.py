@@ -26,6 +26,7 @@ from recomp_plugin.tape.nodes import NodeWatch
 from recomp_plugin.tape.operators import Operator, is_weight, operator, tensors_in
 from recomp_plugin.tape.recorder import Recorder, can_overwrite, generator_for
 from recomp_plugin.tape.storage import (
+    address_of,
     covers_storage,
     fingerprint,
     has_own_dispatch,
@@ -157,8 +158,7 @@ class Tracer(Mode):
                 ledger.entry(tensor, Origin.INPUT)
         if op.is_view:
             result = op.call(*args, **kwargs)
-            if op.name == "lift_fresh" or not self.nodes.active:
-                self._note_outputs(inputs, list(tensors_in(result)), ledger.time)
+            self._note_outputs(inputs, list(tensors_in(result)), ledger.time)
             return result
         if self.layer is not None and not self.nodes.active:
             return self._layer_operator(self.layer, op, args, kwargs, inputs)
@@ -185,16 +185,14 @@ class Tracer(Mode):
             self.ledger.overwrite(self._entries([tensor])[0], pin)
 
     def _note_outputs(self, inputs: list[Tensor], outputs: list[Tensor], time: float) -> None:
-        shared = {id(storage_of(tensor)) for tensor in inputs} if self.nodes.active else ()
+        ledger = self.ledger
         for tensor in outputs:
-            # In backward a known storage need not be in the ledger: it may have been rebuilt.
-            entry = (
-                None
-                if id(storage_of(tensor)) in shared
-                else self.ledger.entry(tensor, Origin.STEP, time)
-            )
-            if entry is not None and not self.nodes.active:
-                self.ledger.watch(tensor, entry)
+            if not self.nodes.active:
+                if (entry := ledger.entry(tensor, Origin.STEP, time)) is not None:
+                    ledger.watch(tensor, entry)
+            # In backward an old storage need not be in the ledger: it may have been rebuilt.
+            elif ledger.find(tensor) or address_of(tensor) not in map(address_of, inputs):
+                ledger.gradient(tensor, time)
 
     def _note_result(
         self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor], result: Any
@@ -276,7 +274,7 @@ class Tracer(Mode):
 
     def _produced(self, tensor: Tensor, key: Hashable) -> int:
         storage = storage_of(tensor)
-        entry = None if storage is None else self.ledger.find(storage)
+        entry = None if storage is None else self.ledger.find(tensor)
         if storage is None or entry is None:
             return -1
         entry.in_layer, entry.digest = True, fingerprint(storage)
