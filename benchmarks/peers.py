@@ -54,7 +54,11 @@ def _compile(workload: Workload, budget: float) -> None:
         with config.patch(activation_memory_budget=budget):
             return compile_fx(graph, inputs)
 
-    workload.model.compile(backend=backend)
+    # Layer by layer, as torchtitan does: one graph for the whole model holds every weight's
+    # gradient at once and peaks higher. Past Dynamo's limit, layers would silently run eagerly.
+    torch._dynamo.config.recompile_limit = 64
+    for layer in workload.layers:
+        layer.compile(backend=backend, dynamic=False)
 
 
 EAGER: dict[str, Callable[[Workload], None]] = {
