@@ -151,11 +151,20 @@ FAMILIES: dict[str, tuple[str, Callable[[], _Built]]] = {
     "Swin": (
         "vision",
         partial(
-            _vision, "swin", image_size=64, embed_dim=32, depths=[2, 2], num_heads=[2, 4], window_size=4
+            _vision,
+            "swin",
+            image_size=64,
+            embed_dim=32,
+            depths=[2, 2],
+            num_heads=[2, 4],
+            window_size=4,
         ),
     ),
     "ResNet": ("vision", partial(_vision, "resnet", embedding_size=16, **_STAGES)),
-    "ConvNeXt": ("vision", partial(_vision, "convnext", num_stages=2, drop_path_rate=0.1, **_STAGES)),
+    "ConvNeXt": (
+        "vision",
+        partial(_vision, "convnext", num_stages=2, drop_path_rate=0.1, **_STAGES),
+    ),
     "MobileNetV2": ("vision", partial(_vision, "mobilenet_v2", depth_multiplier=0.35)),
     "Whisper": ("speech", _whisper),
     "wav2vec 2.0": ("speech", _wav2vec2),

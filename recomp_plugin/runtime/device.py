@@ -35,12 +35,12 @@ def memory_of(device: torch.device) -> Memory:
         allowed = int(capacity * torch.cuda.get_per_process_memory_fraction(device))
         return Memory(capacity, min(free + held, allowed) - torch.cuda.memory_allocated(device))
     system = psutil.virtual_memory()
-    limits = [Memory(system.total, system.available), *_container_limits(), *_process_limits()]
+    limits = [Memory(system.total, system.available), *container_limits(), *_process_limits()]
     spare = _heap().fordblks if _mallinfo else 0
     return Memory(min(m.capacity for m in limits), max(0, min(m.free for m in limits) + spare))
 
 
-def _container_limits(
+def container_limits(
     root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[Memory]:
     """The limits of this process's control group and of every group above it, v2 and v1."""

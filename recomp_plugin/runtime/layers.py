@@ -20,8 +20,9 @@ def find_layers(model: nn.Module, selectors: Sequence[str | type] = ()) -> Named
     """Return the layers in module order, none inside another; empty if nothing repeats."""
     if selectors:
         return _selected(model, selectors)
+    # transformers' hints also name embeddings and whole stages, so the tree is asked first.
     hints = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
-    return _unique(_repeated(model, "", hints))
+    return _unique(_repeated(model, "", set())) or _unique(_repeated(model, "", hints))
 
 
 def _unique(found: Iterator[tuple[str, nn.Module]]) -> Named:
@@ -65,43 +66,40 @@ def _repeated(module: nn.Module, prefix: str, hints: set[str]) -> Iterator[tuple
     for _, child in children:
         if _is_block(child) and _matrices(child) >= (not is_list):
             kinds[type(child)].append(child)
-    # A list of unlike blocks, such as attention and convolution in turn, repeats as a whole.
-    mixed = isinstance(module, nn.ModuleList) and sum(map(len, kinds.values())) > 1
     for name, child in children:
         peers = kinds.get(type(child), [])
+        # A ModuleList is looped over, even if its blocks are unlike, or one that shares weights.
+        looped = isinstance(module, nn.ModuleList) and (len(kinds) > 1 or _matrices(child) > 1)
+        hinted = type(child).__name__ in hints and _matrices(child) > 1
         if (
-            type(child).__name__ in hints
-            and _matrices(child) > 1
-            and not _holds_stack(child, hints)
-        ) or (child in peers and (len(peers) > 1 or mixed) and not _is_stage(child, peers, is_list)):
+            child in peers
+            and (len(peers) > 1 or looped or hinted)
+            and not _are_stages(peers, is_list)
+        ):
             yield name, child
         else:
             yield from _repeated(child, name, hints)
 
 
-def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:
-    """Lists within ``module`` of blocks of one class that have several matrices each."""
+def _are_stages(peers: list[nn.Module], listed: bool) -> bool:
+    """Whether ``peers`` mostly hold stacks of blocks, like ResNet's stages or two towers.
+
+    Layers with a list of experts look the same, but repeat with identical shapes in a list.
+    """
+    if listed and len(peers) > 1 and len(set(map(_shapes, peers))) == 1:
+        return False
+    return all(2 * _stacked_matrices(peer) > _matrices(peer) for peer in peers)
+
+
+def _stacked_matrices(module: nn.Module) -> int:
+    """How many matrices are in the largest list of like blocks that have several each."""
+    counts = [0]
     for inner in module.modules():
         if isinstance(inner, nn.ModuleList | nn.Sequential):
             blocks = [child for child in inner if _is_block(child) and _matrices(child) > 1]
-            if blocks and len(blocks) == len(inner) and len(set(map(type, blocks))) == 1:
-                yield blocks
-
-
-def _holds_stack(module: nn.Module, hints: set[str]) -> bool:
-    """Whether a hinted class is a whole encoder or stage, with hinted layers of its own."""
-    return any(len(blocks) > 1 and type(blocks[0]).__name__ in hints for blocks in _stacks(module))
-
-
-def _is_stage(module: nn.Module, peers: list[nn.Module], listed: bool) -> bool:
-    """Whether ``module`` mostly holds a stack of blocks, like a ResNet stage or a tower.
-
-    A layer with a list of experts looks the same, but repeats with identical shapes in a list.
-    """
-    if listed and sum(_shapes(peer) == _shapes(module) for peer in peers) > 1:
-        return False
-    stacked = max((sum(map(_matrices, blocks)) for blocks in _stacks(module)), default=0)
-    return 2 * stacked > _matrices(module)
+            if len(set(map(type, blocks))) == 1:
+                counts.append(sum(map(_matrices, blocks)))
+    return max(counts)
 
 
 def _selected(model: nn.Module, selectors: Sequence[str | type]) -> Named:
