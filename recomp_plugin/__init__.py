@@ -15,16 +15,23 @@ from recomp_plugin.errors import BudgetError, ConfigError, RebuildError, Recompu
 if TYPE_CHECKING:
     from recomp_plugin.integrations.accelerate import attach
     from recomp_plugin.integrations.lightning import SelectiveRecompute
+    from recomp_plugin.integrations.transformers import (
+        SelectiveRecomputeCallback as SelectiveRecomputeCallback,
+    )
     from recomp_plugin.report.plan import Plan
+    from recomp_plugin.runtime.forecast import plan_model
     from recomp_plugin.runtime.handle import Handle
 
 _HOMES = {
     "attach": "integrations.accelerate",
     "SelectiveRecompute": "integrations.lightning",
+    "SelectiveRecomputeCallback": "integrations.transformers",
+    "plan_model": "runtime.forecast",
     "Plan": "report.plan",
     "Handle": "runtime.handle",
 }
 
+# SelectiveRecomputeCallback is left out, so that ``import *`` works without transformers.
 __all__ = [
     "BudgetError",
     "ConfigError",
@@ -35,6 +42,7 @@ __all__ = [
     "RecomputeWarning",
     "SelectiveRecompute",
     "attach",
+    "plan_model",
 ]
 
 
@@ -42,3 +50,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch
@@ -10,17 +10,13 @@ import pytorch_lightning
 import torch
 
 from recomp_plugin.config import Options
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.integrations.common import Override, check_strategy
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.handle import Handle
-from recomp_plugin.runtime.parallel import refuse
 
-_REFUSED = {
-    "DeepSpeedStrategy": "ddp or ModelParallelStrategy",
-    "FSDPStrategy": "ModelParallelStrategy with fully_shard",
-    "XLAStrategy": "a CPU or CUDA strategy",
-    "SingleDeviceXLAStrategy": "a CPU or CUDA strategy",
-}
+_PEAK = "recompute/peak_mib"
 
 
 # Each namespace checks callbacks against its own class, and lightning installs both.
@@ -34,13 +30,13 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
     def __init__(self, policy: str = "selective", **options: Any) -> None:
         self.options = Options.from_keywords({"policy": policy, **options})
         self._handle: Handle | None = None
-        self._finished: dict[str, float] | None = None
-        self._training_step: tuple[Any, Any] | None = None
+        self._override: Override | None = None
+        self._unlogged: dict[str, float] = {}
 
     @property
     def plan(self) -> Plan | ProvisionalPlan | None:
         """The plan for the last step's shape; None before ``fit``."""
-        return self._handle and self._handle.plan
+        return self._handle.plan if self._handle else None
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -48,45 +44,47 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         return self._handle.metrics if self._handle else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handle": None, "_training_step": None}
+        return vars(self) | {"_handle": None, "_override": None}
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Not a Lightning hook: it is the first that the Hugging Face ``Trainer`` calls."""
+        raise ConfigError(
+            "SelectiveRecompute is the callback for Lightning. Give the Hugging Face Trainer "
+            "recomp_plugin.SelectiveRecomputeCallback, which takes the same options."
+        )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for kind in type(trainer.strategy).__mro__ if stage == "fit" else ():
-            if kind.__name__ in _REFUSED:
-                raise refuse(kind.__name__, _REFUSED[kind.__name__])
+        if stage == "fit":
+            check_strategy(trainer.strategy)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # Not in setup, where configure_model has not yet built, placed or sharded the model.
         self._detach()
-        self._handle = Handle(
+        strategy = trainer.strategy
+        handle = self._handle = Handle(
             pl_module,
             self.options,
-            trainer.optimizers,
-            outermost=trainer.strategy.model,
+            lambda: strategy.optimizers,
+            outermost=strategy.model,
             every_rank=trainer.world_size > 1,
-            on_step=functools.partial(setattr, self, "_finished"),
+            on_step=self._note,
         )
 
-    def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
-    ) -> None:
-        handle, training_step = self._handle, pl_module.training_step
-        if handle is None or self._training_step is not None:
-            return
-
-        # No pair of hooks encloses training_step alone, where the loss is often computed.
-        @functools.wraps(training_step)
-        def enclosed(*args: Any, **kwargs: Any) -> Any:
-            with handle.step(batch):
+        def enclose(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with handle.step(args[0] if args else None):
                 return training_step(*args, **kwargs)
 
-        self._training_step = pl_module, vars(pl_module).get("training_step")
-        vars(pl_module)["training_step"] = enclosed
+        # No pair of hooks encloses training_step alone, where the loss is often computed.
+        self._override = Override(strategy, "training_step", enclose)
+
+    def _note(self, metrics: dict[str, float]) -> None:
+        """Of a batch with several backward passes, the one that needs most memory is logged."""
+        if metrics[_PEAK] >= self._unlogged.get(_PEAK, 0):
+            self._unlogged = metrics
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        self._restore_training_step()
-        metrics, self._finished = self._finished, None
-        for name, value in (metrics or {}).items():
+        metrics, self._unlogged = self._unlogged, {}
+        for name, value in metrics.items():
             # A number would be copied to the GPU, and that waits for it.
             pl_module.log(name, torch.tensor(value, device="cpu"), on_step=True, on_epoch=False)
 
@@ -96,14 +94,9 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._detach()
 
-    def _restore_training_step(self) -> None:
-        if self._training_step is not None:
-            (module, own), self._training_step = self._training_step, None
-            vars(module).pop("training_step", None)
-            if own is not None:
-                vars(module)["training_step"] = own
-
     def _detach(self) -> None:
-        self._restore_training_step()
+        if self._override is not None:
+            self._override.remove()
         if self._handle is not None:
             self._handle.remove()
+        self._override, self._unlogged = None, {}

@@ -110,7 +110,9 @@ class Timeline:
         level = np.full(len(times), float(room.gradient_bytes + self.inputs(costs)))
         if room.fresh_gradients:
             arrived = self._arrived[np.searchsorted(self._arrival_times, times, side="right")]
-            level -= np.minimum(self._arrived[-1] - arrived, room.gradient_bytes)
+            # Under sharding a gradient arrives whole, and only this rank's share of it stays.
+            share = min(1.0, room.gradient_bytes / max(1.0, self._arrived[-1]))
+            level -= share * (self._arrived[-1] - arrived)
         return np.asarray(level + room.leftover_bytes * (times < self.trace.turn))
 
     def profile(

@@ -36,7 +36,7 @@ class Budget:
         self.bystanders = 0
         if device.type == "cuda":
             self.bystanders = max(
-                0, devices.allocated(device) - present - held - statics.communication
+                0, devices.allocated(device) - present - held - statics.communication_present()
             )
         usable = int((memory.free + held) * (1 - devices.margin(device)))
         self.device_limit = present + self.bystanders + usable

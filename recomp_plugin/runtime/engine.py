@@ -51,6 +51,7 @@ class Engine:
         self.parallel = parallel
         self.metrics: dict[str, float] = {}
         self.on_step: Callable[[dict[str, float]], None] | None = None
+        self.list_optimizers: Callable[[], Sequence[Optimizer]] = tuple
         self.in_layer = False
         self._depth = self._model_depth = 0
         self._thread = 0
@@ -64,7 +65,7 @@ class Engine:
         self._spoilt_traces = 0
         self._overruns = feedback.Overruns()
 
-        layers = find_layers(model, options.selectors)
+        layers = parallel.fit_layers(model, find_layers(model, options.selectors))
         self.statics = Statics(model, self.optimizers, parallel)
         self.budget = Budget(options, self.statics)
         self.meter = Meter(self.statics.device)
@@ -88,6 +89,7 @@ class Engine:
     def remove(self) -> None:
         for wrapper in self._wrappers:
             wrapper.uninstall()
+        self.parallel.close()
         if self._discovery is not None:
             self._discovery.remove()
         if self._step is not None:
@@ -167,6 +169,7 @@ class Engine:
     def start_step(self, entry: tuple[str, Signature]) -> tuple[Room, bool]:
         """Start measuring; return the step's room, and whether it may need a trace."""
         unsure = self._entries_mislead or entry not in self._settled
+        self.optimizers = list(self.list_optimizers()) or self.optimizers
         if self.statics.is_stale(self.optimizers):
             self.take_census()
         statics = self.statics
@@ -176,7 +179,7 @@ class Engine:
         )
         # Rounded down to a page, so that a retained loss does not make every room a new one.
         leftovers = leftovers // 4096 * 4096
-        present = statics.weights + statics.optimizer_present + statics.communication
+        present = statics.weights + statics.optimizer_present + statics.communication_present()
         self.meter.start_step(present + gradients + leftovers + entry[1].size)
         return self.budget.room(statics, not gradients, leftovers), unsure
 

@@ -24,17 +24,28 @@ class Handle:
         self,
         model: nn.Module,
         options: Options,
-        optimizers: Sequence[Optimizer] = (),
+        optimizers: Sequence[Optimizer] | Callable[[], Sequence[Optimizer]] = (),
         *,
         outermost: nn.Module | None = None,
         every_rank: bool = False,
         on_step: Callable[[dict[str, float]], None] | None = None,
     ) -> None:
-        """``outermost`` is the host's wrapper around ``model``, such as DDP, if there is one."""
+        """``outermost`` is the host's wrapper around ``model``, such as DDP, if there is one.
+
+        A host whose optimizers may come later, or be replaced, gives a function that lists them.
+        """
         if not isinstance(model, nn.Module):
             raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         parallel = Parallelism(model if outermost is None else outermost, options, every_rank)
-        self._engine = Engine(model, options, optimizers, parallel)
+        listed = optimizers if callable(optimizers) else tuple
+        try:
+            self._engine = Engine(
+                model, options, optimizers() if callable(optimizers) else optimizers, parallel
+            )
+        except BaseException:
+            parallel.close()
+            raise
+        self._engine.list_optimizers = listed
         self._engine.on_step = on_step
 
     @property

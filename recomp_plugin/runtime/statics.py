@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recomp_plugin.runtime import optimizers as optimizer_memory
 from recomp_plugin.runtime.optimizers import bytes_on, local
 from recomp_plugin.runtime.parallel import Parallelism
+from recomp_plugin.tape.distributed import GATHERED
 from recomp_plugin.tape.storage import storage_of
 
 
@@ -22,12 +25,15 @@ class Statics:
     ) -> None:
         self._model = model
         self._optimizers = list(optimizers)
-        self._parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
-        self._trainable = [p for p in self._parameters if p.requires_grad]
+        self._parallel = parallel
+        parallel.inspect()
+        self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
+        # Lightning's toggle_optimizer freezes parameters whose gradients stay in memory.
+        self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
         self.device = _main_device(self._parameters)
         self._gradient_sizes = [bytes_on(self.device, [p]) for p in self._trainable]
         self.form = self._form()
-        self._stamp = self._state_stamp()
+        self._stamp = self._state_stamp(), parallel.stamp()
 
         self.weights = bytes_on(self.device, [*self._parameters, *model.buffers()])
         self.gradients = sum(self._gradient_sizes)
@@ -35,8 +41,11 @@ class Statics:
         self.optimizer_present = sum(present for present, _ in states)
         self.optimizer = sum(expected for _, expected in states)
         steps = (optimizer_memory.step_bytes(o, self.device) for o in optimizers)
-        self.optimizer_step = max(steps, default=0)
-        self.communication = parallel.buffer_bytes(self.gradients)
+        self._buckets = parallel.bucket_bytes(self.gradients)
+        gathered = parallel.gathered_peak(self.device)
+        self.communication = self._buckets + gathered
+        # The optimizer's temporaries can use the room that gathered weights have left by then.
+        self.optimizer_step = max(0, max(steps, default=0) - gathered * parallel.frees_gathered)
 
     def _form(self) -> tuple[object, ...]:
         """Changes when the model is moved, cast, frozen or unfrozen."""
@@ -49,12 +58,17 @@ class Statics:
 
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (
-            len(optimizers) != len(self._optimizers)
-            or self._state_stamp() != self._stamp
+            list(optimizers) != self._optimizers
+            or (self._state_stamp(), self._parallel.stamp(at_step=True)) != self._stamp
             or self._form() != self.form
         )
 
+    def communication_present(self) -> int:
+        return self._buckets + self._parallel.gathered_now()
+
     def gradients_present(self) -> int:
+        if self._parallel.pins_gradients:
+            return self.gradients
         pairs = zip(self._trainable, self._gradient_sizes, strict=True)
         return sum([size for parameter, size in pairs if parameter.grad is not None])
 
@@ -67,13 +81,15 @@ class Statics:
         parts = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
         return parts | ({"communication buffers": self.communication} if self.communication else {})
 
-    def storage_ids(self) -> set[int]:
+    def storage_ids(self) -> Container[int]:
         tensors = [*self._parameters, *self._model.buffers()]
         storages = (storage_of(local(t)) for t in tensors if not nn.parameter.is_lazy(t))
-        return {id(storage) for storage in storages if storage is not None}
+        own: dict[int, Any] = {id(storage): None for storage in storages if storage is not None}
+        # A live view, since FSDP2 makes its storages during the first step.
+        return ChainMap(own, GATHERED) if self._parallel.sharded else own
 
 
-def _main_device(parameters: Sequence[nn.Parameter]) -> torch.device:
+def _main_device(parameters: Sequence[Tensor]) -> torch.device:
     """Where the weights are; an accelerator, if any of them are on one."""
     devices = dict.fromkeys(local(parameter).device for parameter in parameters)
     ranked = sorted(devices, key=lambda device: ("meta", "cpu", device.type).index(device.type))

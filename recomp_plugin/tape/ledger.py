@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, trace: Trace, device: torch.device, static: set[int]) -> None:
+    def __init__(self, trace: Trace, device: torch.device, static: Container[int]) -> None:
         """``static`` holds the storage ids of the model's weights, buffers and gradients."""
         self.trace = trace
         self.device = device

@@ -8,7 +8,7 @@ step is checked against the fingerprint.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,7 +49,7 @@ class Tracer(Mode):
         self,
         tape: Tape,
         device: torch.device,
-        static: set[int],
+        static: Container[int],
         allocated: Callable[[], int] | None = None,
     ) -> None:
         """``allocated`` reads the allocator. Without it the step is taken to be on fake tensors."""

@@ -1,0 +1,104 @@
+"""The callback for the Hugging Face ``Trainer``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from recomp_plugin.config import Options
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.integrations.common import Override, check_accelerator, unwrap_optimizers
+from recomp_plugin.report.plan import Plan
+from recomp_plugin.report.setup import ProvisionalPlan
+from recomp_plugin.runtime.handle import Handle
+
+try:
+    from transformers import Trainer, TrainerCallback
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "SelectiveRecomputeCallback needs transformers: pip install 'recomp-plugin[transformers]'."
+    ) from error
+
+
+class SelectiveRecomputeCallback(TrainerCallback):
+    """Recompute cheap activations in backward, and log memory and overhead beside the loss.
+
+    It takes the keywords of ``Options``, and puts nothing in checkpoints.
+    """
+
+    def __init__(self, policy: str = "selective", **options: Any) -> None:
+        self.options = Options.from_keywords({"policy": policy, **options})
+        self._handle: Handle | None = None
+        self._overrides: list[Override] = []
+
+    @property
+    def plan(self) -> Plan | ProvisionalPlan | None:
+        """The plan for the last step's shape; None before ``train``."""
+        return self._handle.plan if self._handle else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The ``recompute/`` metrics of the last finished step."""
+        return self._handle.metrics if self._handle else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_handle": None, "_overrides": []}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._detach()
+        trainer = _calling_trainer()
+        check_accelerator(trainer.accelerator)
+        self._handle = Handle(
+            trainer.model,
+            self.options,
+            unwrap_optimizers(trainer.optimizer),
+            outermost=trainer.model_wrapped,
+            every_rank=args.world_size > 1,
+        )
+        self._overrides = [
+            Override(trainer, "compute_loss", self._compute_loss),
+            Override(trainer, "training_step", self._training_step),
+            Override(trainer, "log", self._log),
+        ]
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._detach()
+
+    def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._handle is None or not torch.is_grad_enabled():  # Evaluation calls it too.
+            return original(*args, **kwargs)
+        with self._handle.step(args[1] if len(args) > 1 else kwargs.get("inputs")):
+            return original(*args, **kwargs)
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException:  # The Trainer has no hook for a run that fails.
+            self._detach()
+            raise
+
+    def _log(self, original: Callable[..., Any], logs: Any, *args: Any, **kwargs: Any) -> Any:
+        # on_log comes too late: log_history and the reporting integrations have been served.
+        return original({**logs, **self.metrics} if "loss" in logs else logs, *args, **kwargs)
+
+    def _detach(self) -> None:
+        while self._overrides:
+            self._overrides.pop().remove()
+        if self._handle is not None:
+            self._handle.remove()
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are given neither the Trainer nor the model as DDP wraps it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            return caller
+        frame = frame.f_back
+    raise ConfigError(
+        "SelectiveRecomputeCallback was not called by a transformers.Trainer. In any other loop, "
+        "use recomp_plugin.attach."
+    )
