@@ -12,10 +12,11 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import fields
 from typing import TYPE_CHECKING, NoReturn
 
-from recomp_plugin.config import Options
+from recomp_plugin.config import POLICIES, Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.sizes import parse_size
 
@@ -65,6 +66,12 @@ def _whole(text: str) -> int:
         return int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _count(text: str) -> int:
+    if not 0 < (count := _whole(text)) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count. Give 1 or more, below 2^31")
+    return count
 
 
 def _number(text: str) -> float:
@@ -190,4 +197,82 @@ def _run_estimate(arguments: argparse.Namespace) -> None:
     print(json.dumps(estimate.to_dict(), indent=2) if arguments.json else estimate)
 
 
-_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate,)
+def _add_plan(commands: _Subparsers) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="the real planner on a transformers model, without its weights",
+        description="Trace one training step on fake tensors and plan it. Only the model's "
+        "config is read.",
+        epilog="example: recomp plan openai-community/gpt2 --seq 1024 --batch 8 --memory 8GiB",
+    )
+    parser.set_defaults(run=_run_plan)
+
+    add = parser.add_argument_group("model and batch").add_argument
+    add("model", metavar="MODEL", help="a hub name, a model's folder or a config.json")
+    add(
+        "--seq",
+        type=_count,
+        metavar="S",
+        help="tokens in a sequence (default: the model's most, up to 2048), an image's side, or "
+        "samples of audio",
+    )
+    add("--batch", type=_count, default=1, metavar="B", help="examples a step (default: 1)")
+    add("--dtype", help="of the weights: bf16, fp16, fp32 or torch's name (default: the config's)")
+    add("--mixed", action="store_true", help="keep fp32 weights and autocast to --dtype")
+    add("--attention", choices=("sdpa", "eager"), help="(default: transformers' own choice)")
+    add("--optimizer", choices=("adamw", "sgd"), default="adamw", help="(default: %(default)s)")
+
+    add = parser.add_argument_group("plan").add_argument
+    add("--policy", choices=POLICIES, default=Options.policy, help="(default: %(default)s)")
+    add("--memory", type=_memory, metavar="SIZE", help="budget of one device, such as 80GiB")
+    add("--activation-budget", type=_memory, metavar="SIZE", help="the same without static state")
+    add(
+        "--max-rho",
+        type=_number,
+        default=Options.max_rho,
+        metavar="RHO",
+        help="with no budget, selective drops up to this many FLOPs per byte "
+        "(default: %(default)s)",
+    )
+    add("--layers", nargs="+", metavar="NAME", help="class names or patterns (default: found)")
+    _add_output_options(parser, "recomp-plan.png")
+
+
+def _run_plan(arguments: argparse.Namespace) -> None:
+    from recomp_plugin.planning.closed_forms import dtype_name
+
+    # Whatever can be refused without torch is refused before the seconds that importing it takes.
+    dtype = None if arguments.dtype is None else dtype_name(arguments.dtype)
+    if arguments.mixed and dtype not in ("bfloat16", "float16"):
+        raise ConfigError("--mixed needs the type to autocast to: add --dtype bf16 or fp16.")
+    options = Options(
+        policy=arguments.policy,
+        memory_budget=arguments.memory and f"{arguments.memory}B",
+        activation_budget=arguments.activation_budget and f"{arguments.activation_budget}B",
+        max_rho=arguments.max_rho,
+        layers=arguments.layers,
+    )
+    from recomp_plugin.integrations.hub import plan_from_config
+
+    with redirect_stdout(sys.stderr):
+        forecast = plan_from_config(
+            arguments.model,
+            options,
+            seq=arguments.seq,
+            batch=arguments.batch,
+            dtype=dtype,
+            mixed=arguments.mixed,
+            attention=arguments.attention,
+            optimizer=arguments.optimizer,
+        )
+    if arguments.plot is not None:
+        forecast.plot(arguments.plot)
+        print(f"Wrote {arguments.plot}", file=sys.stderr)
+    encoding = sys.stdout.encoding or "utf-8"
+    text = json.dumps(forecast.to_dict(), indent=2) if arguments.json else str(forecast)
+    if not encoding.lower().startswith("utf"):
+        text = text.replace("  ρ", "rho").replace("²", "^2")
+    print(text.encode(encoding, "replace").decode(encoding))
+
+
+_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate, _add_plan)

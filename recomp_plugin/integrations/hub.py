@@ -145,6 +145,9 @@ def _build(config: Any, dtype: torch.dtype, attention: str | None) -> tuple[nn.M
     named = [name for name in config.architectures or () if name in classes]
     for part in (config, config.get_text_config()):
         part.use_cache = False  # Training has no use for a KV cache, which would pin K and V.
+    for token in ("decoder_start_token_id", "pad_token_id"):
+        if getattr(config, token, None) is None:  # Some losses insist; no shape depends on it.
+            setattr(config, token, 0)
     settings = {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
     name = next(iter(named or classes), None)
     try:

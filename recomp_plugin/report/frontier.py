@@ -1,0 +1,83 @@
+"""Turn a traced plan into the numbers that ``plots`` draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from recomp_plugin.config import POLICIES
+from recomp_plugin.planning.graph import NOTHING, Choice, Layer
+from recomp_plugin.planning.planner import Decision, Planner
+from recomp_plugin.planning.spans import ATTENTION, ELEMENTWISE, FUSED, MATMUL
+from recomp_plugin.planning.timeline import Profile, Room
+from recomp_plugin.planning.trace import Kind
+from recomp_plugin.report.plots import Curve, Frontier, Point, Timeline
+
+# Rising thresholds of ρ. A tier's spans lie within a factor of a few of one another.
+_THRESHOLDS = (0, *(2.0**power for power in range(-1, 18)), float("inf"))
+_CURVE_POINTS = 1500
+
+
+def frontier(decision: Decision, static: int = 0, budget: int | None = None) -> Frontier:
+    """Peaks include ``static`` bytes, as ``budget`` does."""
+
+    def point(plan: Decision, label: str) -> Point:
+        return Point(static + plan.profile.activation_peak, plan.overhead_flops_pct, label)
+
+    points: list[Point] = []
+    for plan, tier in _descent(decision):
+        if not points or point(plan, tier).peak_bytes < 0.999 * points[-1].peak_bytes:
+            points.append(point(plan, tier))
+    options, others = decision.planner.options, []
+    for policy in POLICIES:
+        if policy != options.policy:
+            plain = replace(options, policy=policy, memory_budget=None, activation_budget=None)
+            plan = Planner(decision.planner.trace, plain).decide(decision.costs, Room())
+            others.append(point(plan, f"policy={policy}"))
+    label = "Peak memory" if static else "Activation peak"
+    chosen = point(decision, f"this plan ({options.policy})")
+    return Frontier(points, others, chosen, budget, memory_label=label)
+
+
+def _descent(decision: Decision) -> Iterator[tuple[Decision, str]]:
+    """Ever leaner plans from plain training on, each with the tier that it adds."""
+    planner, costs, room = decision.planner, decision.costs, Room()
+    blocks = planner.timeline.has_loss_blocks
+    yield planner.plain(costs, room), ""
+    plan = planner.fixed(lambda _: NOTHING, blocks, costs, room)
+    yield plan, "loss head"
+    stages = [lambda layer, rho=rho: planner.up_to(layer, rho) for rho in _THRESHOLDS]
+    for choose in (*stages, planner.leanest):
+        before, plan = plan.choices, planner.fixed(choose, blocks, costs, room)
+        yield plan, _tier(planner.layers, before, plan.choices)
+
+
+def _tier(layers: Sequence[Layer], before: Sequence[Choice], after: Sequence[Choice]) -> str:
+    """The dearest tier among the operators that ``after`` adds."""
+    kinds, attention = set(), False
+    for layer, old, new in zip(layers, before, after, strict=True):
+        kinds |= {layer.graph.ops[index].kind for index in new - old - layer.graph.attention}
+        attention |= bool((new - old) & layer.graph.attention)
+    if Kind.FUSED_ATTENTION in kinds:
+        return FUSED
+    return MATMUL if Kind.MATMUL in kinds else ATTENTION if attention else ELEMENTWISE
+
+
+def timeline(decision: Decision, static: int = 0, budget: int | None = None) -> Timeline:
+    def curve(label: str, profile: Profile) -> Curve:
+        # Each point is the most in its stretch of the step, so that thinning keeps the peak.
+        starts = np.arange(0, len(profile.times), max(1, len(profile.times) // _CURVE_POINTS))
+        levels = np.maximum.reduceat(profile.activations, starts)
+        levels *= profile.activation_peak / max(1.0, levels.max())  # With the plan's margin.
+        shares = 100 * profile.times[starts] / decision.planner.trace.end
+        return Curve(label, list(zip(shares.tolist(), (static + levels).tolist(), strict=True)))
+
+    return Timeline(
+        curve("plain", decision.plain),
+        curve("planned", decision.profile),
+        budget,
+        static,
+        "Operators run, forward then backward (%)",
+    )

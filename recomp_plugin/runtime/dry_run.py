@@ -1,0 +1,163 @@
+"""Trace one step of a model on fake tensors: no weight is read and no activation is allocated."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.planning.program import BARE
+from recomp_plugin.planning.trace import Trace
+from recomp_plugin.runtime.signature import signature_of, tensors_within
+from recomp_plugin.runtime.twin import Twin
+from recomp_plugin.tape import backward, loss
+from recomp_plugin.tape.fake import CPU, NEEDS_DATA, ShapeMode, ShapeTracer
+from recomp_plugin.tape.tape import Tape
+
+# Runs a forward of the model that it is given, on the arguments that it is given.
+Forward = Callable[..., Any]
+
+
+def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def dry_run(
+    model: nn.Module,
+    layers: Sequence[tuple[str, nn.Module]],
+    args: Any,
+    kwargs: Any,
+    forward: Forward = call,
+    *,
+    autocast: torch.dtype | None = None,
+    loss_in_blocks: bool = True,
+    keep_values: bool = True,
+) -> Trace:
+    """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
+
+    ``loss_in_blocks`` lets plans take cross-entropy in blocks. Without ``keep_values``, masks and
+    positions are as opaque to the model as they are under the compiler.
+    """
+
+    def run() -> Trace:
+        mode = ShapeMode(keep_values)
+        twin = Twin(model, mode.stand_in)
+        step = _DryStep(twin(model), loss_in_blocks)
+        for name, module in layers:
+            step.wrap(name or type(module).__name__, twin(module))
+        inputs = twin((tuple(args), dict(kwargs)))
+        with mode:
+            return step.run(forward, *inputs, autocast)
+
+    # A new thread has none of the caller's modes, hooks, profiler or compiler.
+    with _undisturbed(), ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except NEEDS_DATA as error:
+            raise ConfigError(
+                f"{type(model).__name__} cannot be traced without data: its course depends on "
+                f"values, at {error.func}. Attach to it, and read the plan after one real step."
+            ) from error
+        except ConfigError:
+            raise
+        except Exception as error:
+            cause = next(iter(str(error).strip().splitlines()), "")
+            raise ConfigError(
+                f"{type(model).__name__} failed on fake tensors with {type(error).__name__}: "
+                f"{cause.rstrip('.')}. Check that a real step runs on inputs of these shapes."
+            ) from error
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Scalars are really drawn, as for LayerDrop. The collector would only walk the trace."""
+    states, collects = (random.getstate(), np.random.get_state()), gc.isenabled()
+    gc.disable()
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if collects:
+            gc.enable()
+
+
+class _DryStep:
+    def __init__(self, model: nn.Module, loss_in_blocks: bool) -> None:
+        self._model = model
+        self._loss_in_blocks = loss_in_blocks
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        self._tracer = ShapeTracer(Tape(), CPU, {id(t.untyped_storage()) for t in tensors})
+        self._counts: Counter[str] = Counter()
+
+    def wrap(self, name: str, module: nn.Module) -> None:
+        forward = module.forward
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if self._tracer.layer is not None or not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            signature, key = signature_of(args, kwargs), (name, self._counts[name])
+            self._counts[name] += 1
+            recorder = self._tracer.recorder(key, signature.form, signature.size, BARE, False)
+            return recorder.run(forward, args, kwargs)
+
+        vars(module)["forward"] = traced
+
+    def take_in_blocks(self, logits: Tensor) -> bool:
+        return self._loss_in_blocks
+
+    def run(self, forward: Forward, args: Any, kwargs: Any, autocast: torch.dtype | None) -> Trace:
+        tracer = self._tracer
+        with ExitStack() as stack:
+            stack.callback(tracer.close)
+            stack.callback(loss.WATCH.release)
+            loss.WATCH.acquire()
+            loss.current.head = self
+            tracer.enter_scope()
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                root = _loss_of(forward(self._model, *args, **kwargs))
+            tracer.exit_scope()
+            # Not through torch.autograd.backward, which would end a real step that is open.
+            with tracer.backward(backward.Pass([root], False, True)):
+                leaves = (*self._model.parameters(), *tensors_within((args, kwargs)))
+                torch.autograd.graph._engine_run_backward(
+                    (root,),
+                    (torch.ones_like(root),),
+                    False,
+                    False,
+                    tuple(leaf for leaf in leaves if leaf.requires_grad),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
+            trace = tracer.finish()
+        # No kernel ran, so spans are priced in FLOPs.
+        trace.seconds = [0.0] * len(trace.flops)
+        return trace
+
+
+def _loss_of(result: Any) -> Tensor:
+    """The model's own loss if it has one, or else the sum of all that it returns."""
+    outputs = [tensor for tensor in tensors_within(result) if tensor.requires_grad]
+    if not outputs:
+        raise ConfigError(
+            "The model returns nothing that requires a gradient, so it has no backward to plan. "
+            "Unfreeze the parameters that are trained."
+        )
+    named = result.get("loss") if hasattr(result, "keys") else getattr(result, "loss", None)
+    own = [
+        t for t in (named, *outputs) if isinstance(t, Tensor) and not t.dim() and t.requires_grad
+    ]
+    return own[0] if own else sum((t.sum() for t in outputs[1:]), outputs[0].sum())
