@@ -86,7 +86,9 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         metrics, self._unlogged = self._unlogged, {}
         for name, value in metrics.items():
             # A number would be copied to the GPU, and that waits for it.
-            pl_module.log(name, torch.tensor(value, device="cpu"), on_step=True, on_epoch=False)
+            scalar = torch.tensor(value, device="cpu")
+            # A training_step that takes an iterator demands a batch size, though nothing uses it.
+            pl_module.log(name, scalar, on_step=True, on_epoch=False, batch_size=1)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._detach()

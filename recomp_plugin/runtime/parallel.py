@@ -15,7 +15,13 @@ from recomp_plugin.config import Options
 from recomp_plugin.errors import BudgetError, ConfigError
 from recomp_plugin.runtime.layers import Named
 from recomp_plugin.runtime.sharding import Sharding, has_class, holds_inner_group, split_at_groups
-from recomp_plugin.tape.distributed import DDP_WATCH, RUNNING_DDP, fsdp_watch, is_joined
+from recomp_plugin.tape.distributed import (
+    DDP_WATCH,
+    RUNNING_DDP,
+    fsdp_watch,
+    is_in_forward,
+    is_joined,
+)
 from recomp_plugin.tape.internals import Interposer, unrecorded
 
 # These swap or replicate a module's weights where no operator shows it.
@@ -55,6 +61,8 @@ class Parallelism:
         self._watches: dict[Interposer, weakref.finalize[..., Any]] = {}
         self._sharding = Sharding([])
         self._stepped = self._closed = False
+        # How many of DDP's forwards had run when the ranks last agreed.
+        self._agreed = 0
         self.inspect()
 
     def inspect(self) -> None:
@@ -72,7 +80,8 @@ class Parallelism:
             self._inspect_groups(modules)
         split = any(has_class(parameter, "DTensor") for parameter in self._outermost.parameters())
         together = self._every_rank or split or self.sharded or bool(self._ddp)
-        several = _is_running() and dist.get_world_size() > 1
+        # The fake backend, used to size a run in one process, has nobody to agree with.
+        several = _is_running() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
         self.agrees = together and several and self._options.has_budget
         if _is_running():
             self._watch(DDP_WATCH)
@@ -123,6 +132,10 @@ class Parallelism:
         return [shards.get(id(parameter), parameter) for parameter in model.parameters()]
 
     @property
+    def offloaded_from(self) -> torch.device | None:
+        return next(filter(None, (group.offloaded_from for group in self._sharding.groups)), None)
+
+    @property
     def pins_gradients(self) -> bool:
         """Whether gradients live in DDP's buckets, which setting them to None does not free."""
         return any(ddp.gradient_as_bucket_view for ddp in self._ddp)
@@ -143,8 +156,18 @@ class Parallelism:
         return self._sharding.present_bytes()
 
     def can_agree_now(self) -> bool:
-        """Under ``no_sync`` or ``join``, ranks need not run the same number of steps."""
-        return self.will_agree_later() and all(d.require_backward_grad_sync for d in self._ddp)
+        """Only in a step that every rank is sure to take.
+
+        That leaves out ``no_sync``, ``join``, and a pass that one rank makes behind DDP's back.
+        """
+        if not self.will_agree_later() or not all(d.require_backward_grad_sync for d in self._ddp):
+            return False
+        if not self._ddp or not self._stepped:
+            return True
+        return self._forwards() != self._agreed or any(map(is_in_forward, self._ddp))
+
+    def _forwards(self) -> int:
+        return sum(RUNNING_DDP.get(ddp, 0) for ddp in self._ddp)
 
     def will_agree_later(self) -> bool:
         return self.agrees and not any(map(is_joined, self._ddp))
@@ -164,6 +187,7 @@ class Parallelism:
 
     def agree(self, refusal: BudgetError | None, minimums: dict[str, int]) -> BudgetError | None:
         """Return a refusal on every rank if any rank has one, with a minimum that suits them all."""
+        self._agreed = self._forwards()
         with unrecorded():
             group = self._group()
             failed = torch.tensor([int(refusal is not None)], device="cpu")

@@ -24,13 +24,14 @@ class Statics:
         self, model: nn.Module, optimizers: Sequence[Optimizer], parallel: Parallelism
     ) -> None:
         self._model = model
-        self._optimizers = list(optimizers)
+        self._given = list(optimizers)
+        self._optimizers = optimizers = [_local_optimizer(optimizer) for optimizer in optimizers]
         self._parallel = parallel
         parallel.inspect()
         self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
         # Lightning's toggle_optimizer freezes parameters whose gradients stay in memory.
         self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
-        self.device = _main_device(self._parameters)
+        self.device = parallel.offloaded_from or _main_device(self._parameters)
         self._gradient_sizes = [bytes_on(self.device, [p]) for p in self._trainable]
         self.form = self._form()
         self._stamp = self._state_stamp(), parallel.stamp()
@@ -58,7 +59,7 @@ class Statics:
 
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (
-            list(optimizers) != self._optimizers
+            list(optimizers) != self._given
             or (self._state_stamp(), self._parallel.stamp(at_step=True)) != self._stamp
             or self._form() != self.form
         )
@@ -87,6 +88,12 @@ class Statics:
         own: dict[int, Any] = {id(storage): None for storage in storages if storage is not None}
         # A live view, since FSDP2 makes its storages during the first step.
         return ChainMap(own, GATHERED) if self._parallel.sharded else own
+
+
+def _local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """``ZeroRedundancyOptimizer`` keeps this rank's share of the state in an inner optimizer."""
+    inner = getattr(optimizer, "optim", None)
+    return inner if isinstance(inner, Optimizer) else optimizer
 
 
 def _main_device(parameters: Sequence[Tensor]) -> torch.device:

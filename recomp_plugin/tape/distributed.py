@@ -13,13 +13,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recomp_plugin.tape.internals import Interposer, never_compile, unrecorded
 
-# Every DDP wrapper that has run: a wrapped model has no link to its wrapper.
-RUNNING_DDP: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# Every DDP wrapper that has run, since a wrapped model has no link to its wrapper, and how many of
+# its forwards were to be followed by a reduction.
+RUNNING_DDP: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
 # The storages that FSDP2 gathers weights into, by id.
 GATHERED: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
 
@@ -43,8 +45,13 @@ def _note_gathered(group: Any) -> None:
             GATHERED[id(storage)] = storage
 
 
+def _note_forward(ddp: DistributedDataParallel) -> None:
+    reduces = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    RUNNING_DDP[ddp] = RUNNING_DDP.get(ddp, 0) + reduces
+
+
 DDP_WATCH = Interposer(
-    (DistributedDataParallel, "_pre_forward", functools.partial(_untraced, after=RUNNING_DDP.add))
+    (DistributedDataParallel, "_pre_forward", functools.partial(_untraced, after=_note_forward))
 )
 
 
@@ -62,6 +69,11 @@ def fsdp_watch() -> Interposer:
 def is_joined(ddp: DistributedDataParallel) -> bool:
     """Whether ``ddp`` runs under ``join``, where ranks take different numbers of steps."""
     return bool(ddp._join_config.enable)
+
+
+def is_in_forward(ddp: DistributedDataParallel) -> bool:
+    """Lightning runs a whole ``training_step`` there, with any backward passes of its own."""
+    return DistributedDataParallel._get_active_ddp_module() is ddp
 
 
 class GroupBytes(NamedTuple):
@@ -84,7 +96,7 @@ class ShardGroup:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.state = state = module._get_fsdp_state()  # type: ignore[operator]
-        # Before torch 2.12 a call has one parameter group at most.
+        # In older versions of torch a call has one parameter group at most.
         parts = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         self._parts = [part for part in parts if part is not None]
 
@@ -95,6 +107,12 @@ class ShardGroup:
         """By id, the gathered parameters that stand in the module while it runs: their shards."""
         parameters = (p for _, p in self._parameters() if hasattr(p, "_unsharded_param"))
         return {id(p._unsharded_param): p.sharded_param for p in parameters}
+
+    @property
+    def offloaded_from(self) -> torch.device | None:
+        """The device that computes, if the shards are kept on the host."""
+        offloads = any(parameter.offload_to_cpu for _, parameter in self._parameters())
+        return self.state._device if offloads else None
 
     @property
     def is_gathered(self) -> bool:
