@@ -135,7 +135,7 @@ def _pinned(decision: Decision, layer: Layer, leanest: Choice, counted: set[int]
         op = graph.ops[value.producer] if value.producer >= 0 else None
         why = value.pin or (op.pin if op else "layer input") or "anchor"
         if value.overwritten:
-            why = "overwritten after it was read"
+            why = value.pin or "overwritten after it was read"
         elif op and op.kind is Kind.FUSED_ATTENTION and why != LAYER_OUTPUT:
             why = "fused attention, skipped"
         sizes[why, op.name if op and op.pin else ""] += int(decision.costs.sizes[buffer])

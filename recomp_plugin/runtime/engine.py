@@ -33,6 +33,7 @@ from recomp_plugin.runtime.step import Step
 from recomp_plugin.runtime.wrapper import Wrapper, owners_within
 from recomp_plugin.tape import internals
 from recomp_plugin.tape.storage import storage_of
+from recomp_plugin.tape.tape import Quirks
 
 _SETTLED_ENTRIES = 64
 
@@ -52,6 +53,7 @@ class Engine:
         self.metrics: dict[str, float] = {}
         self.on_step: Callable[[dict[str, float]], None] | None = None
         self.list_optimizers: Callable[[], Sequence[Optimizer]] = tuple
+        self.quirks = Quirks()
         self.in_layer = False
         self._depth = self._model_depth = 0
         self._thread = 0

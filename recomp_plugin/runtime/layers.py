@@ -43,7 +43,7 @@ def is_callable(module: nn.Module) -> bool:
 
 
 def _matrices(module: nn.Module) -> int:
-    return sum(parameter.dim() > 1 for parameter in module.parameters())
+    return sum(nn.parameter.is_lazy(p) or p.dim() > 1 for p in module.parameters())
 
 
 def _shapes(module: nn.Module) -> tuple[object, ...]:

@@ -20,9 +20,9 @@ from recomp_plugin.runtime import device as devices
 from recomp_plugin.runtime.signature import Signature, signature_of, tensors_within
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape import backward, loss
-from recomp_plugin.tape.recorder import Recorder
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.tracer import Tracer
+from recomp_plugin.tape.wary import recorder_for
 
 if TYPE_CHECKING:
     from recomp_plugin.runtime.engine import Engine
@@ -69,7 +69,7 @@ class Step:
         self._token: _Token | None = None
         self._watches_loss = False
         self.room, unsure = engine.start_step(self.entry)
-        self.tape = Tape(engine.meter, engine.parallel.sharded)
+        self.tape = Tape(engine.meter, engine.parallel.sharded, engine.quirks)
         if unsure:
             self._start_tracing()
         backward.follow(self)
@@ -116,8 +116,7 @@ class Step:
             backward.unfollow(self)
             if self.tracer is not None:
                 self.tracer.close()
-            self.tape.values.clear()
-            self.tape.stopwatch = None
+            self.tape.close()
             self._tokens.clear()
             self._token = None
 
@@ -164,7 +163,7 @@ class Step:
             self.mark(result)
             return result
         else:
-            recorder = Recorder(self.tape, wrapper.name, program, chained)
+            recorder = recorder_for(self.tape, wrapper.name, program, chained)
         result = recorder.run(wrapper.forward, args, kwargs)
         self.departed |= recorder.departed
         if recorder.lost:

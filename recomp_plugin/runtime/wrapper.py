@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from recomp_plugin.tape.internals import never_compile, under_compiler
+from recomp_plugin.tape.wary import run_without_gradients
 
 
 class Owner(Protocol):
@@ -36,8 +37,10 @@ class Wrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.forward(*args, **kwargs)
-        if self.owner is None or not torch.is_grad_enabled() or under_compiler():
+        if self.owner is None or under_compiler():
             return self.forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return run_without_gradients(self.forward, args, kwargs)
         return self.owner.run(self, args, kwargs)
 
     never_compile(__call__, callees=False)

@@ -30,17 +30,25 @@ def _set_deterministic(on: bool) -> None:
     C._set_deterministic_algorithms(on, warn_only=C._get_deterministic_algorithms_warn_only())
 
 
-# The thread count decides how reductions split, and the default dtype what factories return.
+def _flushes_denormals(smallest: float = 5e-324) -> bool:
+    # Torch has no getter, but the processor's flag governs Python's floats too.
+    return smallest * 2 == 0
+
+
+# The thread count decides how reductions split, the default dtype what factories return, and
+# oneDNN which GELU runs.
 EVERY_OPERATOR: tuple[Setting, ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
+    (_flushes_denormals, torch.set_flush_denormal),
+    _flag("mkldnn_enabled"),
 )
 # These choose the kernel, or its precision, for matmuls, convolutions and fused attention.
 HEAVY_OPERATORS: tuple[Setting, ...] = (
     *EVERY_OPERATOR,
     (C._get_deterministic_algorithms, _set_deterministic),
     *(_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")),
-    _flag("mkldnn_enabled"),
+    _flag("blas_preferred_backend"),
     _flag("mkldnn_deterministic"),
     _flag("nnpack_enabled"),
     _flag("cudnn_enabled"),

@@ -2,6 +2,8 @@
 
 Custom autograd functions and raw pointers are how foreign kernels reach a tensor. Torch has no
 hook for either, so while a layer is being recorded they pass through the stand-ins here.
+``.data``, NumPy and DLPack give aliases whose writes no version counts; those are watched for as
+long as a tape has recipes to guard.
 """
 
 from __future__ import annotations
@@ -12,20 +14,29 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from recomp_plugin.tape.internals import C, Interposer, never_compile
+from recomp_plugin.tape.storage import storage_of
 
 # These only relabel or communicate tensors, through the dispatcher.
 _TRUSTED = ("torch.distributed.", "torch.nn.modules._functions")
 
 
 class Listener(Protocol):
-    def run_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def run_function(
+        self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any: ...
 
-    def expose(self, tensor: Tensor) -> None: ...
+    def expose(self, memory: Tensor | UntypedStorage) -> None: ...
 
     def pause_hooks(self, paused: bool) -> None: ...
+
+
+class Guarded(Protocol):
+    def note_escape(self, storage: UntypedStorage) -> None: ...
+
+    def protect_anchors(self, storage: UntypedStorage) -> None: ...
 
 
 class _Current(threading.local):
@@ -33,6 +44,7 @@ class _Current(threading.local):
 
 
 current = _Current()
+guarded: list[Guarded] = []
 _BASE: Any = torch.autograd.function._SingleLevelFunction
 
 
@@ -42,19 +54,48 @@ def _function_apply(_: Any) -> Any:
         listener = current.listener
         if listener is None or cls.__module__.startswith(_TRUSTED):
             return original(*args, **kwargs)
-        return listener.run_function(original, args, kwargs)
+        return listener.run_function(cls, original, args, kwargs)
 
     return classmethod(never_compile(apply, callees=False))
 
 
 def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def method(memory: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and current.listener is not None:
-            current.listener.expose(tensor)
-        return original(tensor, *args, **kwargs)
+            current.listener.expose(memory)
+        return original(memory, *args, **kwargs)
 
     return method
+
+
+@never_compile
+def _note_escape(tensor: Tensor) -> None:
+    with C.DisableTorchFunction():
+        storage = storage_of(tensor)
+        if storage is not None:
+            for tape in tuple(guarded):
+                tape.note_escape(storage)
+
+
+def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            (_note_escape if current.listener is None else current.listener.expose)(tensor)
+        return original(tensor, *args, **kwargs)
+
+    return never_compile(method, callees=False)
+
+
+def _data(original: Any) -> property:
+    def read(tensor: Tensor) -> Any:
+        # Inside a layer, the recorder sees what is written through the alias.
+        if not torch.compiler.is_compiling() and current.listener is None:
+            _note_escape(tensor)
+        return original.__get__(tensor)
+
+    return property(never_compile(read), original.__set__)
 
 
 def _toggling_hooks(paused: bool) -> Callable[[Any], Any]:
@@ -76,7 +117,23 @@ def _toggling_hooks(paused: bool) -> Callable[[Any], Any]:
 
 WATCH = Interposer(
     (_BASE, "apply", _function_apply),
-    *((Tensor, name, _exposing) for name in ("data_ptr", "numpy", "__dlpack__")),
+    (Tensor, "data_ptr", _exposing),
+    (UntypedStorage, "data_ptr", _exposing),
     (C._autograd, "_saved_tensors_hooks_disable", _toggling_hooks(True)),
     (C._autograd, "_saved_tensors_hooks_enable", _toggling_hooks(False)),
 )
+_ESCAPES = Interposer(
+    (Tensor, "data", _data), (Tensor, "numpy", _exporting), (Tensor, "__dlpack__", _exporting)
+)
+
+
+def guard(tape: Guarded) -> None:
+    if tape not in guarded:
+        guarded.append(tape)
+        _ESCAPES.acquire()
+
+
+def unguard(tape: Guarded) -> None:
+    if tape in guarded:
+        guarded.remove(tape)
+        _ESCAPES.release()

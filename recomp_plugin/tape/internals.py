@@ -15,6 +15,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MISSING = object()
 _frames = C._dynamo.eval_frame
+# A dispatch key above all others that torch leaves unused. See ``composites``.
+SHIELD_NAME = "TESTING_ONLY_GenericMode"
+SHIELD = C._dispatch_key_parse(SHIELD_NAME)
 
 
 def never_compile(function: F, *, callees: bool = True) -> F:
@@ -32,6 +35,8 @@ class Mode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    # Whether composite operators that notice a mode are kept from noticing this one.
+    shields = False
 
     def __init__(self) -> None:
         """Skip the base class's bookkeeping, which only ``with`` needs."""
@@ -50,6 +55,8 @@ class Mode(TorchDispatchMode):
         above = [C._pop_torch_dispatch_stack(None) for _ in range(_user_modes())]
         for mode in (self, *reversed(above)):
             C._push_on_torch_dispatch_stack(mode)
+        if self.shields:
+            C._dispatch_tls_set_dispatch_key_included(SHIELD, True)
 
     def stop(self) -> bool:
         """Take this mode off the stack; return whether it was there."""
@@ -57,7 +64,43 @@ class Mode(TorchDispatchMode):
         for mode in reversed(modes):
             if mode is not self:
                 C._push_on_torch_dispatch_stack(mode)
+        if self.shields and self in modes:
+            C._dispatch_tls_set_dispatch_key_included(SHIELD, False)
         return self in modes
+
+    def note_shielded(self, result: Any) -> None:
+        """An operator has made ``result`` while this mode was stopped for it."""
+
+
+class _Answer(Mode):
+    """Stands in for a kernel that has run already."""
+
+    def __init__(self, func: Any, result: Any) -> None:
+        self._func, self._result = func, result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._result if func is self._func else func(*args, **(kwargs or {}))
+
+
+def call_below_modes(func: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Replay below the user's dispatch modes, where the operator was recorded.
+
+    They are then shown the call as ``func``, so that counters stay right, and have no say in it.
+    """
+    above = [C._pop_torch_dispatch_stack(None) for _ in range(_user_modes())]
+    try:
+        result = call(*args, **kwargs)
+    finally:
+        for mode in reversed(above):
+            C._push_on_torch_dispatch_stack(mode)
+    if above and func is not None:
+        answer = _Answer(func, result)
+        answer.start()
+        try:
+            func(*args, **kwargs)
+        finally:
+            answer.stop()
+    return result
 
 
 def _user_modes() -> int:
@@ -66,10 +109,14 @@ def _user_modes() -> int:
     return depth and sum(not C._get_dispatch_stack_at(i).is_infra_mode() for i in range(depth))
 
 
+def own_modes() -> list[Mode]:
+    stack = [C._get_dispatch_stack_at(i) for i in range(C._len_torch_dispatch_stack())]
+    return [mode for mode in stack if isinstance(mode, Mode)]
+
+
 def stop_own_modes() -> list[Mode]:
     """Stop this package's modes and return them, for the caller to start again."""
-    stack = [C._get_dispatch_stack_at(i) for i in range(C._len_torch_dispatch_stack())]
-    return [mode for mode in stack if isinstance(mode, Mode) and mode.stop()]
+    return [mode for mode in own_modes() if mode.stop()]
 
 
 @contextmanager

@@ -63,7 +63,8 @@ class Workspace:
 
     def after(self, op: Operator, args: Any, kwargs: Any, result: Any) -> list[int]:
         if not self._counted:
-            return workspace(op.func, args, kwargs, result) if op.base else []
+            modelled = op.base and not isinstance(result, bool)
+            return workspace(op.func, args, kwargs, result) if modelled else []
         if op.name.startswith("convolution") and op.kind is not Kind.FUSED_ATTENTION:
             if torch.backends.cudnn.benchmark:
                 # The counters include the search's trials, which back off when memory is short.

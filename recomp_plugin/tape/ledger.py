@@ -145,4 +145,5 @@ class Ledger:
 
 
 def _shape(tensor: Tensor) -> Any:
-    return () if tensor.is_nested else tensor.shape
+    # A lazy module's parameter refuses ``shape`` until it is initialised.
+    return () if tensor.is_nested else tensor.size()

@@ -114,10 +114,6 @@ def _cross_entropy(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         head = None if torch.compiler.is_compiling() else current.head
         if head is None:
             return original(input, *rest, label_smoothing)
-        if label_smoothing and weight is not None:
-            # Under any dispatch mode torch sums these weights in another order.
-            with unrecorded():
-                return original(input, *rest, label_smoothing)
         if input.dtype in (torch.float16, torch.bfloat16) and _autocasts(input):
             if input.device.type != "cpu":  # There the cast comes between the two halves.
                 return original(input, *rest, label_smoothing)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape import ambient
+from recomp_plugin.tape.storage import covers_storage
 
 
 def _names(text: str) -> frozenset[str]:
@@ -29,6 +30,9 @@ _SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
 _BATCH_NORMS = _names(
     "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"
 )
+# Other operators that take them, such as SyncBatchNorm's, are as silent about writing them.
+_STATISTICS = _names("running_mean running_var")
+_READS_STATISTICS = re.compile(r"backward|no_training|no_update|functional")
 _NORMS = _BATCH_NORMS | _names(
     "native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface "
     "_native_batch_norm_legit_no_training"
@@ -91,6 +95,9 @@ class Operator:
         )
         self.foreign = namespace not in _HONEST_NAMESPACES
         self.batch_norm = base in _BATCH_NORMS and len(arguments) == 8
+        declares_writes = bool(written)
+        if base and not (written or self.batch_norm or _READS_STATISTICS.search(base)):
+            written = [(i, a.name) for i, a in enumerate(arguments) if a.name in _STATISTICS]
         self.in_place = self.name.endswith("_") and [i for i, _ in written] == [0]
         self.fills = self.in_place and base in _FILLS
         self._written = written
@@ -98,12 +105,15 @@ class Operator:
         self.transfers = base in ("_to_copy", "copy")
         self.draws_mask = base in _MASKS
         self.random = torch.Tag.nondeterministic_seeded in tags
+        self.convolves = base in _CONVOLUTIONS
+        # Whether some calls can be replayed and others cannot.
+        self.conditional = self.transfers or self.random or base == "_grouped_mm"
         self._dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
 
         self.kind = _kind(base, full_name, self.random)
         heavy = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION) or base in _NORMS
         self.settings = ambient.HEAVY_OPERATORS if heavy else ambient.EVERY_OPERATOR
-        self.pin = self._why_pinned(bool(written))
+        self.pin = self._why_pinned(declares_writes)
         self.twin = None
         if base in _TWINS and not written:
             self.twin = getattr(
@@ -130,6 +140,20 @@ class Operator:
         if self.foreign:
             found += [t for t in tensors_in((args, kwargs)) if not is_weight(t)]
         return found
+
+    def defines(self, index: int, output: Tensor) -> bool:
+        """Whether every byte of this output's storage is written, so that two runs compare.
+
+        On CUDA, attention's side results and cuDNN's reserve space hold uninitialised memory.
+        """
+        if index and (self.batch_norm or self.kind is Kind.FUSED_ATTENTION):
+            return False
+        return self.in_place or covers_storage(output)
+
+    def call_for_training(self, image: Tensor, weight: Tensor, *rest: Any) -> Any:
+        """Convolve as if a gradient were wanted: without one, ARM takes a Winograd kernel."""
+        with torch.enable_grad():
+            return self.call(image, weight.detach().requires_grad_(), *rest)
 
     def draws(self, args: Sequence[Any]) -> bool:
         """Whether this call uses a generator; fused attention is tagged so even without dropout."""

@@ -26,6 +26,7 @@ from recomp_plugin.tape.storage import (
     is_plain,
     probe,
     storage_of,
+    view_storage,
 )
 from recomp_plugin.tape.tape import Dropped, Kept, Tape, Wrapped
 from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Site, Value
@@ -54,10 +55,12 @@ class Recorder(Mode):
         self.function_depth = 0
         self._path, self._actions = program.path, program.actions
         self._hooked = False
+        self.shields = tape.quirks.notices_modes
         self._stream = ambient.current_stream() if torch.cuda.is_initialized() else None
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, foreign.current.listener = foreign.current.listener, self
+        foreign.guard(self.tape)
         foreign.WATCH.acquire()
         self.pause_hooks(False)
         self.start()
@@ -115,7 +118,7 @@ class Recorder(Mode):
     def _record(self, op: Operator, action: int, args: Any, kwargs: Any) -> Any:
         recipe = None
         if action & REPLAY:
-            try:
+            try:  # noqa: SIM105 (suppress costs a microsecond)
                 recipe = self._recipe(op, args, kwargs, action >> SNAPSHOT_SHIFT)
             except Unreplayable:
                 pass
@@ -137,7 +140,10 @@ class Recorder(Mode):
         return result
 
     def _drop(self, recipe: Recipe, index: int, output: Tensor) -> None:
-        storage = output.untyped_storage()
+        try:
+            storage = output.untyped_storage()
+        except NotImplementedError:  # A factory was asked for a sparse tensor.
+            return
         if self.tape.exposed and self.tape.is_exposed(storage):
             return
         value = self.tape.values[id(storage)] = Value(recipe, storage)
@@ -155,13 +161,17 @@ class Recorder(Mode):
         return self._stream is None or self._stream == ambient.current_stream()
 
     def _recipe(self, op: Operator, args: Any, kwargs: Any, snapshots: int) -> Recipe:
-        if (op.transfers or op.random or self._stream is not None) and self.why_pinned(
-            op, args, kwargs
-        ):
+        if (op.conditional or self._stream is not None) and self.why_pinned(op, args, kwargs):
             raise Unreplayable
         given = list(args)
         if op.batch_norm and args[5]:
-            given[3] = given[4] = None  # The statistics must advance once, and are not read.
+            # The statistics must advance once, and are not read. Without a weight, their dtype
+            # still sets the kernel's precision.
+            needed = args[1] is None or op.base == "_native_batch_norm_legit"
+            given[3:5] = [
+                Blank(geometry_of(t), t.device) if needed and t is not None else None
+                for t in args[3:5]
+            ]
         if op.in_place:
             if not is_plain(args[0]):
                 raise Unreplayable
@@ -177,6 +187,12 @@ class Recorder(Mode):
             if snapshots >> index & 1 and type(item) is Anchor:
                 item.snapshot()
         recipe = Recipe(self.site, op, given, kwargs, [i for i in inputs if type(i) is Read])
+        if (
+            op.convolves
+            and torch.is_grad_enabled()
+            and any(t.requires_grad for t in tensors_in(args))
+        ):
+            recipe.call = op.call_for_training
         if op.random and op.draws(args):
             generator = generator_for(args, kwargs)
             assert generator is not None
@@ -232,7 +248,7 @@ class Recorder(Mode):
             return None
         if value.site is self.site:
             return value
-        if self.chained and value.seal == (tensor._version, probe(tensor, storage)):
+        if self.chained and value.seal and value.seal == (tensor._version, probe(tensor, storage)):
             value.boundary = True
             return value
         # This layer keeps it, so the layer that made it has no need to rebuild it.
@@ -241,7 +257,7 @@ class Recorder(Mode):
 
     def _seal(self, result: Any) -> None:
         for tensor in tensors_in(result):
-            storage = storage_of(tensor)
+            storage = None if tensor.is_inference() else storage_of(tensor)
             value = None if storage is None else self.tape.dropped(storage)
             if value is not None and storage is not None and value.site is self.site:
                 value.seal = tensor._version, probe(tensor, storage)
@@ -276,19 +292,45 @@ class Recorder(Mode):
             C._autograd._push_saved_tensors_default_hooks(self.pack, _UNPACK)
         self._hooked = not paused
 
-    def run_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run_function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A custom function may write all that it is given, and nothing it makes is replayed."""
-        self.note_hidden_writes([t for t in tensors_in((args, kwargs)) if not is_weight(t)])
+        tensors = list(tensors_in((args, kwargs)))
+        self.note_hidden_writes([t for t in tensors if not is_weight(t)])
         self.function_depth += 1
         try:
-            return apply(*args, **kwargs)
+            if function.__module__.startswith("torch.") or not any(map(_has_identity, tensors)):
+                return apply(*args, **kwargs)
+            return self._apply_keeping_identities(function, apply, args, kwargs)
         finally:
             self.function_depth -= 1
 
-    def expose(self, tensor: Tensor) -> None:
-        storage = None if is_weight(tensor) else storage_of(tensor)
+    def _apply_keeping_identities(
+        self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Through any hook, backward would get a parameter without its attributes or ``grad``."""
+        innermost = C._autograd._top_saved_tensors_default_hooks(True)
+        if innermost is None or innermost[0] != self.pack:
+            return apply(*args, **kwargs)
+        self.pause_hooks(True)
+        try:
+            result = apply(*args, **kwargs)
+        finally:
+            self.pause_hooks(False)
+        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+            if node is not None and isinstance(node, function._backward_cls):
+                for saved in node._raw_saved_tensors:
+                    if saved.data is not None and not _has_identity(saved.data):
+                        saved.register_hooks(self.pack, _UNPACK)
+        return result
+
+    @never_compile
+    def expose(self, memory: Tensor | UntypedStorage) -> None:
+        if isinstance(memory, UntypedStorage):
+            with unrecorded():
+                memory = view_storage(memory, (torch.uint8, (0,), (1,), 0))
+        storage = None if is_weight(memory) else storage_of(memory)
         if storage is not None:
-            self.note_hidden_writes([tensor])
+            self.note_hidden_writes([memory])
             if not self.function_depth:
                 self.tape.exposed[id(storage)] = weakref.ref(storage)
 
@@ -296,6 +338,12 @@ class Recorder(Mode):
     def note_hidden_writes(self, tensors: list[Tensor]) -> None:
         with unrecorded(), torch.no_grad():
             self.note_writes(tensors)
+
+
+def _has_identity(tensor: Tensor) -> bool:
+    if has_own_dispatch(type(tensor)):
+        return False
+    return isinstance(tensor, torch.nn.Parameter) or (type(tensor) is Tensor and bool(vars(tensor)))
 
 
 def can_overwrite(first: Any, result: Tensor) -> bool:

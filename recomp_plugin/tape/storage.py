@@ -19,6 +19,7 @@ _STRIDED = torch.strided
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _VERSION_KEY = C.DispatchKey.ADInplaceOrView
 _data_ptr = C.TensorBase.data_ptr
+_storage_ptr = C.StorageBase.data_ptr
 _PROBE_BYTES = 256
 # Kernels choose vector widths by address, so a copy keeps the original's alignment.
 _ALIGNMENT = 256
@@ -32,14 +33,18 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
         return None
-    return tensor.untyped_storage() if C._has_storage(tensor) else None
+    return tensor.untyped_storage() if _has_memory(tensor) else None
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def address_of(tensor: Tensor) -> int | None:
     """Identify ``tensor``'s storage without making a Python object of it."""
     if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
         return None
-    return C._storage_address(tensor) if C._has_storage(tensor) else None
+    return C._storage_address(tensor) if _has_memory(tensor) else None
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -87,7 +92,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 def private_copy(tensor: Tensor) -> Tensor:
     """Copy the memory under ``tensor``, keeping its strides and alignment."""
-    offset = int(tensor.storage_offset())
+    offset = int(tensor.storage_offset()) if tensor.numel() else 0
     lead = offset % (_ALIGNMENT // tensor.itemsize)
     memory = tensor.as_strided((lead + extent(tensor),), (1,), offset - lead).clone()
     return memory.as_strided(tensor.shape, tensor.stride(), lead)
@@ -96,7 +101,8 @@ def private_copy(tensor: Tensor) -> Tensor:
 def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
     """Read the first bytes of a CPU tensor, to notice writes that bypass its version counter."""
     if not tensor.is_cpu or type(tensor) not in ORDINARY:
-        return None
+        # Reading would synchronise. A storage that was freed by hand is still noticed.
+        return None if storage.nbytes() else b""
     # Never past the storage, which sharding may have freed, nor into a neighbouring view.
     room = storage.nbytes() - tensor.storage_offset() * tensor.itemsize
     if room <= 0:
@@ -112,7 +118,7 @@ def fingerprint(storage: UntypedStorage) -> int:
     if size == 0 or storage.device.type == "meta":
         return 0
     if storage.device.type == "cpu" and size < 1 << 16:
-        return zlib.crc32(ctypes.string_at(storage.data_ptr(), size))
+        return zlib.crc32(ctypes.string_at(_storage_ptr(storage), size))
     # Column sums over a prime width notice moved elements as well as changed ones.
     width = 127
     rows = size // (8 * width)

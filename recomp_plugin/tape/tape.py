@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from recomp_plugin.tape import internals
+from recomp_plugin.tape import foreign, internals
 from recomp_plugin.tape.internals import C
-from recomp_plugin.tape.storage import geometry_of, storage_of, view, view_storage
+from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view, view_storage
 from recomp_plugin.tape.values import Anchor, Recipe, Site, Value, rebuild
+
+# A backward under vmap, as for a Jacobian, would refuse to draw a mask again.
+_BATCHING = (
+    C.DispatchKeySet(C._dispatch_key_parse("VmapMode"))
+    | C.DispatchKeySet(C.DispatchKey.FuncTorchDynamicLayerFrontMode)
+    | C.DispatchKeySet(C.DispatchKey.FuncTorchDynamicLayerBackMode)
+)
 
 
 class Stopwatch(Protocol):
@@ -23,10 +31,26 @@ class Stopwatch(Protocol):
     def stop_rebuild(self) -> None: ...
 
 
+@dataclass
+class Quirks:
+    """What traced steps have found a model to do, and planned steps could not see for themselves."""
+
+    hidden_writes: bool = False
+    notices_modes: bool = False
+    # Layers with an anchor that code outside the layers overwrites.
+    overwritten: set[str] = field(default_factory=set)
+
+
 class Tape:
     """Which storages are dropped values, and which are read as anchors, keyed by storage id."""
 
-    def __init__(self, stopwatch: Stopwatch | None = None, sharded: bool = False) -> None:
+    def __init__(
+        self,
+        stopwatch: Stopwatch | None = None,
+        sharded: bool = False,
+        quirks: Quirks | None = None,
+    ) -> None:
+        self.quirks = quirks or Quirks()
         self.stopwatch = stopwatch
         # Sharding frees gathered weights and fills them again, which is no reason to copy them.
         self.sharded = sharded
@@ -37,6 +61,12 @@ class Tape:
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self._retained: list[weakref.ref[Value]] = []
         self._retained_site: Site | None = None
+
+    def close(self) -> None:
+        """The step is over. Saved tensors that remain can still be rebuilt."""
+        self.values.clear()
+        self.stopwatch = None
+        foreign.unguard(self)
 
     def dropped(self, storage: UntypedStorage) -> Value | None:
         value = self.values.get(id(storage))
@@ -54,6 +84,19 @@ class Tape:
             value.original = _gone
             if value.saved:
                 value.pinned = storage
+            if value.data is not None and value.data.untyped_storage() is storage:
+                value.data = view_storage(storage.clone(), geometry_of(value.data))
+
+    def note_escape(self, storage: UntypedStorage) -> None:
+        """Code outside the layers has an alias with a version counter of its own, or none."""
+        value = self.dropped(storage)
+        if value is not None:
+            value.seal = None
+        anchors = (reference() for reference in self.anchors.get(id(storage), ()))
+        unsealed = [a for a in anchors if a is not None and a.digest is None]
+        digest = fingerprint(storage) if unsealed else None
+        for anchor in unsealed:
+            anchor.digest = digest
 
     def protect_anchors(self, storage: UntypedStorage) -> None:
         for reference in self.anchors.pop(id(storage), ()):
@@ -70,7 +113,8 @@ class Tape:
         stopwatch = self.stopwatch
         if stopwatch is not None:
             stopwatch.start_rebuild()
-        rebuild(value, retained, self.run)
+        with C._ExcludeDispatchKeyGuard(_BATCHING):
+            rebuild(value, retained, self.run)
         if stopwatch is not None:
             stopwatch.stop_rebuild()
         assert value.data is not None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recomp_plugin.planning.program import Program
 from recomp_plugin.planning.trace import NEVER, Call, Kind, Operation, Origin, Save, Trace
-from recomp_plugin.tape import narrow
+from recomp_plugin.tape import composites, foreign, narrow
 from recomp_plugin.tape.backward import Pass
 from recomp_plugin.tape.internals import C, Mode, never_compile, unrecorded
 from recomp_plugin.tape.kernels import Timings, Workspace
@@ -45,6 +45,8 @@ _FOREIGN = "given to a custom function or foreign kernel"
 
 
 class Tracer(Mode):
+    shields = True
+
     def __init__(
         self,
         tape: Tape,
@@ -53,6 +55,7 @@ class Tracer(Mode):
         allocated: Callable[[], int] | None = None,
     ) -> None:
         """``allocated`` reads the allocator. Without it the step is taken to be on fake tensors."""
+        composites.install()
         self.tape = tape
         self.trace = Trace()
         self.ledger = Ledger(self.trace, device, static)
@@ -122,6 +125,7 @@ class Tracer(Mode):
         self.stop()
         self.ledger.close()
         self.tape.run = Recipe.run
+        foreign.unguard(self.tape)
 
     def _fill_seconds(self) -> None:
         trace, least = self.trace, self._timings.least()
@@ -181,8 +185,17 @@ class Tracer(Mode):
         if storage is not None and not (
             self.tape.sharded and self.layer is None and _is_static(self, tensor)
         ):
+            (entry,) = self._entries([tensor])
+            if self.layer is None and any(r() for r in self.tape.anchors.get(id(storage), ())):
+                readers = self.trace.versions[entry.version].readers - {-1}
+                self.tape.quirks.overwritten.update(self.trace.calls[i].key[0] for i in readers)
             self.tape.before_write(storage)
-            self.ledger.overwrite(self._entries([tensor])[0], pin)
+            self.ledger.overwrite(entry, pin)
+
+    def note_shielded(self, result: Any) -> None:
+        if not self.nodes.active:
+            self.tape.quirks.notices_modes |= self.layer is not None
+            self._note_outputs([], list(tensors_in(result)), self.ledger.tick())
 
     def _note_outputs(self, inputs: list[Tensor], outputs: list[Tensor], time: float) -> None:
         ledger = self.ledger
@@ -214,6 +227,8 @@ class Tracer(Mode):
         if not is_weight(tensor):
             digest = fingerprint(storage)
             if entry.digest not in (None, digest):
+                # Filling an ``empty`` tensor, as most foreign kernels do, misleads no recipe.
+                self.tape.quirks.hidden_writes |= self.tape.dropped(storage) is not None
                 self.note_write(tensor, "changed with no dispatched write")
             entry.digest = digest
         entry.in_layer = True
@@ -224,7 +239,7 @@ class Tracer(Mode):
         self, layer: _TracedLayer, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]
     ) -> Any:
         pin = op.pin or layer.why_pinned(op, args, kwargs)
-        if layer.function_depth:
+        if layer.function_depth and not op.foreign:
             pin = "inside a custom autograd function"
         elif not all(map(is_plain, inputs)):
             pin = pin or "reads an unusual tensor"
@@ -252,7 +267,7 @@ class Tracer(Mode):
             cost,
             len(layer.call.path),
             [version for version in versions if version >= 0],
-            [version for t in outputs if (version := self._produced(t, key)) >= 0],
+            [v for i, t in enumerate(outputs) if (v := self._produced(op, i, t, key)) >= 0],
             scratch,
             pin,
             in_place=op.in_place and not blank,
@@ -272,7 +287,7 @@ class Tracer(Mode):
             self.trace.versions[entry.version].overwritten = True
         return entry.version
 
-    def _produced(self, tensor: Tensor, key: Hashable) -> int:
+    def _produced(self, op: Operator, index: int, tensor: Tensor, key: Hashable) -> int:
         storage = storage_of(tensor)
         entry = None if storage is None else self.ledger.find(tensor)
         if storage is None or entry is None:
@@ -280,7 +295,7 @@ class Tracer(Mode):
         entry.in_layer, entry.digest = True, fingerprint(storage)
         value = self.tape.dropped(storage)
         if value is not None and value.recipe is not None:
-            value.digest = entry.digest
+            value.digest = entry.digest if op.defines(index, tensor) else None
             self._recipe_keys.setdefault(value.recipe.order, key)
         return entry.version
 
@@ -318,6 +333,13 @@ def _is_static(tracer: Tracer, tensor: Tensor) -> bool:
     return entry is not None and entry.buffer.origin is Origin.STATIC
 
 
+def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = None) -> bool:
+    """Rows past the last group hold whatever was in memory, so no fingerprint would match."""
+    if type(ends) is not Tensor or ends.is_meta or not len(ends) or left.dim() == right.dim():
+        return False
+    return int(ends[-1]) < (left.shape[0] if left.dim() == 2 else right.shape[1])
+
+
 class _TracedLayer(Recorder):
     """A recorder that the tracer drives, and whose saved tensors report their use."""
 
@@ -325,6 +347,11 @@ class _TracedLayer(Recorder):
         super().__init__(tracer.tape, call.key[0], program, chained)
         self.tracer = tracer
         self.call = call
+
+    def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
+        if op.base == "_grouped_mm" and _leaves_rows_unwritten(*args[:3]):
+            return "leaves rows unwritten"
+        return super().why_pinned(op, args, kwargs)
 
     def start(self) -> None:
         self.tracer.layer = self

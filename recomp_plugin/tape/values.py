@@ -12,6 +12,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,8 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin.errors import RebuildError
 from recomp_plugin.tape import ambient
+from recomp_plugin.tape.internals import C, call_below_modes
+from recomp_plugin.tape.narrow import unpack
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
@@ -53,17 +56,19 @@ class Site:
 class Anchor:
     """A kept tensor that a recipe reads, with what it takes to notice that it has changed."""
 
-    __slots__ = ("__weakref__", "first_bytes", "tensor", "version")
+    __slots__ = ("__weakref__", "digest", "first_bytes", "tensor", "version")
 
     def __init__(self, tensor: Tensor, storage: UntypedStorage | None) -> None:
         """Without ``storage``, the tensor is the recipe's own and cannot change."""
         self.tensor = tensor
         self.version: int | None = None
         self.first_bytes: bytes | None = None
+        # Of the whole storage, once somebody has a way to write it that no version counts.
+        self.digest: int | None = None
         if storage is not None:
             self.tensor = alias(tensor)
             self.version = tensor._version
-            self.first_bytes = probe(tensor, storage)
+            self.first_bytes = probe(self.tensor, storage)
 
     def snapshot(self) -> None:
         """Move to a private copy, ahead of a write to the original."""
@@ -75,6 +80,7 @@ class Anchor:
         return self.version is None or (
             tensor._version == self.version
             and probe(tensor, tensor.untyped_storage()) == self.first_bytes
+            and (self.digest is None or fingerprint(tensor.untyped_storage()) == self.digest)
         )
 
 
@@ -191,18 +197,22 @@ class Recipe:
         return item
 
     def run(self, consume: bool) -> tuple[Any, ...]:
-        """Call the operator again. With ``consume``, inputs that nobody else needs are fair game."""
+        """Call the operator again. With ``consume``, it may overwrite an input's last use."""
         operator, call = self.operator, self.call
         resolve = self._resolve
         args = [resolve(item) for item in self.args]
         kwargs = self.kwargs and {key: resolve(item) for key, item in self.kwargs.items()}
         if self.reusable or (operator.in_place and type(self.args[0]) is Read):
             first = self.args[0]
-            spare = consume and first.value.readers == 1 and not first.value.saved
+            value = first.value
+            # While the original lives, the data may be the original, and more readers may come.
+            spare = consume and value.readers == 1 and not value.saved and value.original() is None
             if spare and self.reusable:
                 call = operator.twin or call
             elif not spare and not self.reusable:
                 args[0] = view_storage(args[0].untyped_storage().clone(), first.geometry)
+        if C._len_torch_dispatch_stack():
+            call = partial(call_below_modes, None if call is unpack else operator.func, call)
         if self.random is None and ambient.read_settings(operator.settings) == self.settings:
             result = call(*args, **kwargs)
         else:
