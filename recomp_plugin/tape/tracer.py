@@ -8,6 +8,7 @@ step is checked against the fingerprint.
 from __future__ import annotations
 
 import statistics
+import sys
 from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,18 +69,18 @@ class Tracer(Mode):
         self._recipe_keys: dict[int, Hashable] = {}
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
-        self._scope_start = 0
         tape.run = self._timed_replay
 
     def enter_scope(self) -> None:
         """Begin a stretch of forward code. Between two stretches only the allocator is read."""
         self._close_gap()
-        self._scope_start = C._autograd._get_sequence_nr()
+        # Open-ended for now, since backward may run inside the stretch.
+        self.nodes.traced.append(range(C._autograd._get_sequence_nr(), sys.maxsize))
         self.start()
 
     def exit_scope(self) -> None:
         self.stop()
-        self.nodes.traced.append(range(self._scope_start, C._autograd._get_sequence_nr()))
+        self.nodes.traced[-1] = range(self.nodes.traced[-1].start, C._autograd._get_sequence_nr())
         self.nodes.gap_start = self.ledger.tick()
         self._gap = self.nodes.gap_start, self._unexplained()
 
