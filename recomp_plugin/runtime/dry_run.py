@@ -156,8 +156,12 @@ def _loss_of(result: Any) -> Tensor:
             "The model returns nothing that requires a gradient, so it has no backward to plan. "
             "Unfreeze the parameters that are trained."
         )
+    own = own_loss(result)
+    return sum((t.sum() for t in outputs[1:]), outputs[0].sum()) if own is None else own
+
+
+def own_loss(result: Any) -> Tensor | None:
+    """What ``result`` calls its loss, or else its first scalar that requires a gradient."""
     named = result.get("loss") if hasattr(result, "keys") else getattr(result, "loss", None)
-    own = [
-        t for t in (named, *outputs) if isinstance(t, Tensor) and not t.dim() and t.requires_grad
-    ]
-    return own[0] if own else sum((t.sum() for t in outputs[1:]), outputs[0].sum())
+    candidates = tensors_within((named, result))
+    return next((t for t in candidates if t.requires_grad and not t.dim()), None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape import compiler
 from recomp_plugin.tape.operators import tensors_in
 
@@ -51,7 +52,7 @@ class Twin:
         if isinstance(value, dict | set) and not value:
             return copy.copy(value)
         try:
-            return copy.deepcopy(compiler.eager_function(value), self._memo)
+            return copy.deepcopy(_bare(value), self._memo)
         except Exception:  # A lock, a file or a process group, which a forward only reads.
             return value
 
@@ -59,3 +60,9 @@ class Twin:
         """A model's own methods and torch's reparametrisations run; observers must not."""
         is_method = id(getattr(hook, "__self__", None)) in self._memo
         return is_method or type(hook).__module__.startswith("torch.nn.utils.")
+
+
+def _bare(function: Any) -> Any:
+    """Without this package's wrapper and the compiler's, in whichever order they were applied."""
+    function = compiler.eager_function(function)
+    return _bare(function.forward) if isinstance(function, Wrapper) else function

@@ -122,7 +122,7 @@ class ShapeMode(FakeTensorMode):
             return self._build(self._results[key])
         result = self._infer(func, types, args, kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
-        if all(t is None or isinstance(t, FakeTensor) and _is_fresh(t, inputs) for t in outputs):
+        if all(t is None or (isinstance(t, FakeTensor) and _is_fresh(t, inputs)) for t in outputs):
             layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in outputs]
             self._results[key] = layouts if isinstance(result, tuple) else layouts[0]
         return result

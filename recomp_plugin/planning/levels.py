@@ -1,0 +1,119 @@
+"""Plans for compiled layers, each of which takes one of a few levels in place of a free choice.
+
+A level is compiled into the layer, so there are few, and they only ever rise. Plans form one
+ladder: every layer goes up to a level, first to last, before any goes to the next.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from recomp_plugin.config import Options
+from recomp_plugin.planning.graph import NOTHING, Choice, Graph
+from recomp_plugin.planning.planner import Decision, Planner
+from recomp_plugin.planning.timeline import Room
+from recomp_plugin.planning.trace import NEVER, Costs, Kind, Origin, Trace
+
+# Each replays what the one before does, and its own tier as well.
+LEVELS = NONE, ATTENTION, ELEMENTWISE, MATMUL, FULL = (
+    "none", "attention", "elementwise", "matmul", "full",
+)  # fmt: skip
+
+
+def preferred_level(options: Options) -> str:
+    """What the policy asks for before any budget does."""
+    if options.policy != "selective":
+        return FULL if options.policy == "sqrt" else options.policy
+    if options.has_budget:
+        return NONE
+    # Elementwise spans cost up to about 8 FLOPs a byte, and matmuls of any real depth over 256.
+    return ATTENTION if options.max_rho < 1 else ELEMENTWISE if options.max_rho < 256 else MATMUL
+
+
+def leanest_level(options: Options) -> str:
+    return FULL if options.policy == "selective" else preferred_level(options)
+
+
+def replays(level: str, kind: Kind, in_attention: bool) -> bool:
+    """Whether ``level`` replays an operator that can be replayed at all."""
+    tiers = {Kind.MATMUL: MATMUL, Kind.FUSED_ATTENTION: FULL}
+    tier = ATTENTION if in_attention else tiers.get(kind, ELEMENTWISE)
+    return LEVELS.index(tier) <= LEVELS.index(level)
+
+
+def hold_gradients(trace: Trace, whole: bool) -> None:
+    """A compiled backward returns all of its gradients together, when it ends.
+
+    That is the step's end for a ``whole`` model, and otherwise where the layer before begins.
+    """
+    reads = ([time for save in call.saves for time in save.unpacked] for call in trace.calls)
+    starts = sorted(min(times) for times in reads if times)
+
+    def delayed(time: float) -> float:
+        at = bisect.bisect(starts, time)
+        if whole or at == len(starts):
+            return trace.end
+        return starts[at] - 0.25 if at else time
+
+    arrivals = {time for time, _ in trace.gradients}
+    for buffer in trace.buffers:
+        if buffer.origin is Origin.STEP and buffer.died in arrivals and buffer.born < NEVER:
+            buffer.died = delayed(buffer.died)
+    trace.gradients = [(delayed(time), size) for time, size in trace.gradients]
+
+
+class Ladder:
+    """The plans of one trace. A rung is a level for each layer's name."""
+
+    def __init__(self, trace: Trace, options: Options) -> None:
+        policy = "full" if options.policy == "sqrt" else options.policy
+        self.planner = Planner(trace, replace(options, policy=policy))
+        self.names: Collection[str] = dict.fromkeys(call.key[0] for call in trace.calls)
+        self._options = options
+        self._choices: dict[tuple[Graph, str], Choice] = {}
+
+    def decide(self, levels: Mapping[str, str], costs: Costs, room: Room) -> Decision:
+        def fixed(blocks: bool) -> Decision:
+            return self.planner.fixed(
+                lambda layer: self._choice(layer.graph, levels[layer.call.key[0]]),
+                blocks,
+                costs,
+                room,
+            )
+
+        decision = fixed(False)
+        blocks = self.planner.timeline.has_loss_blocks and self._options.policy != "none"
+        return fixed(True) if blocks and not decision.fits else decision
+
+    def climb(self, floor: Mapping[str, str], costs: Costs, room: Room) -> dict[str, str]:
+        """The lowest rung from ``floor`` up that fits, or the highest if none does."""
+        top = LEVELS.index(leanest_level(self._options))
+        moves = [(name, level) for level in LEVELS[1 : top + 1] for name in self.names]
+        graphs = {layer.call.key[0]: layer.graph for layer in self.planner.layers}
+
+        def rung(count: int) -> dict[str, str]:
+            levels = dict(floor)
+            for name, level in moves[:count]:
+                # A level that adds nothing to this layer would only be one more graph to compile.
+                if self._choice(graphs[name], level) > self._choice(graphs[name], levels[name]):
+                    levels[name] = level
+            return levels
+
+        def fits(count: int) -> bool:
+            return self.decide(rung(count), costs, room).fits
+
+        return rung(0 if fits(0) else bisect.bisect_left(range(len(moves)), True, key=fits))
+
+    def _choice(self, graph: Graph, level: str) -> Choice:
+        if level == NONE:
+            return NOTHING
+        if (graph, level) not in self._choices:
+            allowed = (
+                index
+                for index in graph.replayable
+                if replays(level, graph.ops[index].kind, index in graph.attention)
+            )
+            self._choices[graph, level] = graph.needed(frozenset(allowed))
+        return self._choices[graph, level]
