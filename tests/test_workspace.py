@@ -100,6 +100,7 @@ TIGHT = {
     "strided factor": lambda: both_ways(lambda x: x[::2, ::2] @ x[:99], torch.randn(198, 198)),
     "fused attention": lambda: both_ways(attend, torch.randn(2, 4, 200, 32)),
     "convolution": lambda: both_ways(nn.Conv2d(32, 32, 3, padding=1), image()),
+    "large weight": lambda: both_ways(nn.Conv2d(512, 512, 3, 2, 1), torch.randn(4, 512, 8, 8)),
 }
 
 

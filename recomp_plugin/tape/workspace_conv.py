@@ -202,4 +202,10 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
             samples = conv.sample(source, groups) + conv.sample(gradient, groups)
             copiers = conv.threads if conv.taps == 1 else min(conv.threads, source.size(0) + 1)
             scratch += copiers * samples * 5 // 4 + conv.threads * 32768
+    if for_weight and not (conv.half or conv.channels_last or conv.transposed):
+        # The weight's gradient is copied out last, when all else is freed. Where that phase is the
+        # peak by so much that it stays so at larger shapes, the others need not be counted.
+        last = conv.blocked_weight(depthwise=depthwise, wide=False, first=first)
+        if last >= 3 * (activations + scratch + packed - size(weight)):
+            activations, weights, scratch = 0, last, 8 * round_up(gradient.size(1), _BLOCK)
     return [copies + activations, conv.copy(weight) + weights, scratch]
