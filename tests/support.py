@@ -72,7 +72,7 @@ class Measured:
             self.loss = value.item()
 
         self.peak = allocator_peak(step, trainable[0].device)
-        self.state = [*(p.grad for p in trainable), torch.get_rng_state()]
+        self.state = [*(p.grad.clone() for p in trainable), torch.get_rng_state()]
 
     def equals(self, other):
         return self.loss == other.loss and all(map(torch.equal, self.state, other.state))

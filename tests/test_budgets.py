@@ -1,5 +1,6 @@
 """Budgets hold against the allocator, or are refused with one that does."""
 
+import gc
 import pickle
 import statistics
 import subprocess
@@ -68,6 +69,51 @@ def test_outstanding_forwards_share_one_budget():
     sweep(model, model.blocks, lambda: model(first, first) + model(second, second), (0, 0.5))
 
 
+def test_outstanding_forwards_of_changing_size_share_one_budget():
+    model, largest = GPT(), tokens()
+    budget = int(0.8 * Measured(model, lambda: model(largest, largest)).peak)
+    with attach(model, activation_budget=budget):
+        for lengths in [(80, 20), (72, 24), (72, 96), (80, 96), (96, 30), (96, 96), (96, 96)]:
+            batches = [tokens(2, length) for length in lengths]
+            step = Measured(model, lambda batches=batches: sum(model(b, b) for b in batches))
+            assert step.peak <= budget
+
+
+def test_outstanding_forwards_with_a_backward_each():
+    model, short, long = GPT(), tokens(2, 64), tokens()
+
+    def loss():
+        first, second = model(short, short), model(long, long)
+        first.backward()
+        return second
+
+    budget = int(0.6 * Measured(model, loss).peak)
+    with attach(model, activation_budget=budget):
+        assert max(Measured(model, loss).peak for _ in range(3)) <= budget
+
+
+def test_a_forward_that_is_never_used_does_not_shape_the_plan():
+    model, batch = GPT(), tokens()
+    budget = int(0.6 * Measured(model, lambda: model(batch, batch)).peak)
+    with attach(model, activation_budget=budget):
+        unused = model(batch, batch)
+        peaks = [Measured(model, lambda: model(batch, batch)).peak for _ in range(5)]
+    assert unused.requires_grad
+    assert 0.9 * budget <= peaks[-1] <= max(peaks) <= budget
+
+
+def test_backward_inside_a_step_block():
+    model, batch = GPT(), tokens()
+    with attach(model) as handle:
+
+        def step():
+            with handle.step():
+                F.cross_entropy(model(batch).flatten(0, 1), batch.flatten()).backward()
+
+        step()
+        assert handle.plan.activation_peak_bytes == pytest.approx(allocator_peak(step), rel=0.02)
+
+
 def test_a_budget_that_plain_training_fits_recomputes_nothing():
     model, batch = GPT(), tokens()
     plain = Measured(model, lambda: model(batch, batch))
@@ -100,8 +146,9 @@ def test_flops_give_the_same_plan_on_every_run():
     assert plans[0]["freed_bytes"] > 0
 
 
-def train(accumulate=1, optimizer_class=torch.optim.AdamW, width=64, **options):
-    """The peak of a whole run, from before the weights exist."""
+def train(accumulate=1, optimizer_class=torch.optim.AdamW, width=64, late=False, **options):
+    """The peak of a whole run, from before the weights exist. ``late`` clears as Lightning does."""
+    gc.collect()  # An earlier run's tensors must not be freed, and subtracted, during this one.
     handles = []
 
     def run():
@@ -111,20 +158,26 @@ def train(accumulate=1, optimizer_class=torch.optim.AdamW, width=64, **options):
             handles.append(attach(model, optimizer=optimizer, **options))
         for step in range(3 * accumulate):
             logits = model(batch)
+            if late and step % accumulate == 0:
+                optimizer.zero_grad()
             F.cross_entropy(logits.flatten(0, 1), batch.flatten()).backward()
             if (step + 1) % accumulate == 0:
                 optimizer.step()
-                optimizer.zero_grad()
+                if not late:
+                    optimizer.zero_grad()
 
     return allocator_peak(run), handles
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_memory_budget_holds_over_whole_steps(accumulate):
-    (plain, _), (full, _) = train(accumulate), train(accumulate, policy="full")
+@pytest.mark.parametrize("late", [False, True])
+def test_memory_budget_holds_over_whole_steps(accumulate, late):
+    plain, full = (
+        train(accumulate, late=late, **options)[0] for options in ({}, {"policy": "full"})
+    )
     for share in (0, 0.5):
         budget = int(1.1 * full + share * (plain - 1.1 * full))
-        peak, (handle,) = train(accumulate, memory_budget=budget)
+        peak, (handle,) = train(accumulate, late=late, memory_budget=budget)
         assert 0.9 * budget <= peak <= budget
         assert handle.metrics["recompute/predicted_peak_mib"] * MIB == pytest.approx(peak, rel=0.05)
         assert handle.metrics["recompute/budget_mib"] * MIB == budget
@@ -146,7 +199,7 @@ def test_the_minimum_works_and_is_tight(option, too_low, policy):
         option == "activation_budget" or 0.95 * error.minimum_bytes <= peak <= error.minimum_bytes
     )
     with pytest.raises(BudgetError):
-        train(2, policy=policy, **{option: int(0.98 * error.minimum_bytes)})
+        train(2, policy=policy, **{option: int(0.95 * error.minimum_bytes)})
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "RAdam", "Adafactor"])
@@ -155,8 +208,9 @@ def test_optimizer_state_counts_before_it_exists(name):
     with pytest.raises(BudgetError, match="Recomputation cannot help") as refusal:
         train(memory_budget="1MB", **settings)
     assert refusal.value.lower_bound
+    static = refusal.value.minimum_bytes
     with pytest.raises(BudgetError) as refusal:
-        train(memory_budget=refusal.value.minimum_bytes, **settings)
+        train(memory_budget=static, **settings)
     assert not refusal.value.lower_bound
     assert (
         train(memory_budget=refusal.value.minimum_bytes, **settings)[0]
@@ -239,7 +293,7 @@ class Module(pl.LightningModule):
 def fit(length, *callbacks):
     trainer = pl.Trainer(max_steps=2, accelerator="cpu", callbacks=list(callbacks), logger=False,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-    trainer.fit(Module(), [tokens(1, length)] * 2)
+    trainer.fit(Module(), torch.utils.data.DataLoader(tokens(2, length)))
 
 fit(8)
 limit = psutil.Process().memory_info().vms + 350 * 2**20

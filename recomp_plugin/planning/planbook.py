@@ -41,6 +41,8 @@ class _Chapter:
     # A layer that departs at every step, as experts do, is traced again ever more rarely.
     doubted: bool = False
     outgrown: bool = False
+    # Whether its steps have ever differed in size.
+    varies: bool = False
     wait: int = 1
     next_trace: int = 0
 
@@ -76,7 +78,9 @@ class Planbook:
 
         def trust(item: tuple[Family, Estimate]) -> tuple[Any, ...]:
             family, estimate = item
-            return len(family.trace.calls), dims in family.samples, estimate.is_tight
+            calls = family.trace.calls
+            complete = not any(call.is_unread for call in calls)
+            return complete, len(calls), dims in family.samples, estimate.is_tight
 
         # Among equals the latest trace wins, with room for the largest of the others.
         family, estimate = max(reversed(found), key=trust)
@@ -90,6 +94,8 @@ class Planbook:
         decision = planner.decide(estimate.costs, replace(room, margin=margin))
         if not decision.fits and dims in family.samples and len(rivals) > 1:
             decision = planner.decide(estimate.costs, room)
+        if self._options.policy == "selective" and self._options.has_budget:
+            decision = _hedge(decision, chapter.varies or dims != family.dims)
         if dims in family.samples:
             return Advice(decision, trace=False, is_exact=True)
         if not decision.fits:
@@ -118,6 +124,7 @@ class Planbook:
             smallest = min(old, key=lambda item: item[1].samples[item[1].dims].sizes.sum())
             chapter.planners.pop(chapter.families.pop(smallest[0]), None)
         chapter.families.move_to_end(structure)
+        chapter.varies |= len(chapter.families[structure].samples) > 1
         chapter.traces += 1
         if chapter.doubted:
             chapter.next_trace = chapter.steps + chapter.wait
@@ -132,6 +139,21 @@ class Planbook:
         if chapter is not None:
             chapter.doubted = True
             chapter.outgrown |= outgrown
+            chapter.varies |= outgrown
+
+
+def _hedge(decision: Decision, varies: bool) -> Decision:
+    """Leave room for a backward that the trace did not see, and for forwards of unknown size."""
+    planner = decision.planner
+    calls = planner.trace.calls
+    lean = {index for index, call in enumerate(calls) if call.is_unread and any(decision.choices)}
+    last = [call for call in calls if call.forward == calls[-1].forward]
+    # A loop that calls the layers itself makes each a forward, but their sizes hang together.
+    if varies and len(last) < len(calls) and (len(last) > 1 or last[0].key[1]):
+        largest = planner.plain(planner.costs, decision.room).profile
+        if largest.excess + largest.activation_peak > 0:  # Twice the largest would not fit.
+            lean.update(range(len(calls) - len(last)))
+    return planner.hedge(decision, lean) if lean else decision
 
 
 def _touch(table: OrderedDict[Hashable, Any], key: Hashable, limit: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -22,6 +22,8 @@ _LAST_RESORT = 1000
 # A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
 _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
+# Shortages within this share of the peak of each other may share a plan.
+_LIKE = 0.01
 
 
 def segment_length(layers: int) -> int:
@@ -96,6 +98,7 @@ class Planner:
             (segment or segment_length(len(self.layers))) if options.policy == "sqrt" else 1
         )
         self._choices: dict[tuple[str, int], Choice] = {}
+        self._by_pressure: dict[int, Sequence[Choice]] = {}
 
     def decide(self, costs: Costs, room: Room) -> Decision:
         """The plan that the options ask for. If none fits, the leanest that the policy allows."""
@@ -106,10 +109,27 @@ class Planner:
             preferred = self.fixed(self._preferred, True, costs, room)
         if preferred.fits or self.options.policy != "selective":
             return preferred
-        return self._search_for(blocks, costs, room) or min(
-            (self.fixed(self.leanest, blocks, costs, room), self.learning(costs, room)),
-            key=lambda decision: decision.profile.excess,
-        )
+        # With padded text most shapes are new, but a like shortage calls for a like plan.
+        pressure = round(preferred.profile.excess / preferred.profile.activation_peak / _LIKE)
+        if pressure in self._by_pressure:
+            decision = self._decision(self._by_pressure[pressure], blocks, costs, room)
+            if -3 * _LIKE * decision.profile.activation_peak <= decision.profile.excess <= 0:
+                return decision
+        found = self._search_for(blocks, costs, room)
+        if found is None:
+            last = self.fixed(self.leanest, blocks, costs, room), self.learning(costs, room)
+            return min(last, key=lambda decision: decision.profile.excess)
+        self._by_pressure[pressure] = found.choices
+        return found
+
+    def hedge(self, decision: Decision, calls: Container[int]) -> Decision:
+        """Run ``calls`` at the leanest, to leave room for what the trace could not show."""
+        choices = [
+            _everything(layer) if index in calls else choice
+            for index, (layer, choice) in enumerate(zip(self.layers, decision.choices, strict=True))
+        ]
+        hedged = self._decision(choices, decision.loss_in_blocks, decision.costs, decision.room)
+        return hedged if hedged.fits else decision
 
     def plain(self, costs: Costs, room: Room) -> Decision:
         return self.fixed(lambda _: NOTHING, False, costs, room)

@@ -37,6 +37,8 @@ class Room:
     # A prediction is raised by this share, and these bytes, before it is trusted.
     margin: float = 0.005
     margin_bytes: int = 1024
+    # The last step's gradients are still there, but are cleared before backward.
+    stale_gradients: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,11 +110,12 @@ class Timeline:
     def others(self, times: Floats, costs: Costs, room: Room) -> Floats:
         """Bytes beside activations that count against ``room.total``."""
         level = np.full(len(times), float(room.gradient_bytes + self.inputs(costs)))
-        if room.fresh_gradients:
+        if room.fresh_gradients or room.stale_gradients:
             arrived = self._arrived[np.searchsorted(self._arrival_times, times, side="right")]
             # Under sharding a gradient arrives whole, and only this rank's share of it stays.
             share = min(1.0, room.gradient_bytes / max(1.0, self._arrived[-1]))
-            level -= share * (self._arrived[-1] - arrived)
+            cleared = room.fresh_gradients | (times >= self.trace.turn)
+            level -= cleared * share * (self._arrived[-1] - arrived)
         return np.asarray(level + room.leftover_bytes * (times < self.trace.turn))
 
     def profile(

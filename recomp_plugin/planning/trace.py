@@ -104,6 +104,13 @@ class Call:
     saves: list[Save] = field(default_factory=list)
     # Its inputs' bytes as views, which a later step can check before running the layer.
     input_size: int = -1
+    # Which of the step's forwards it belongs to.
+    forward: int = 0
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether the step's backward never came for what it saved."""
+        return bool(self.saves) and not any(save.unpacked for save in self.saves)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import UntypedStorage, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import BudgetError, RecomputeWarning
@@ -23,6 +23,7 @@ from recomp_plugin.report.plan import Plan, paragraph
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime import feedback
 from recomp_plugin.runtime.budget import Budget
+from recomp_plugin.runtime.compiled import Compiled, CompiledStep, inside_compiler
 from recomp_plugin.runtime.inspection import ONE_LAYER, announce, inspect_model
 from recomp_plugin.runtime.layers import entry_points, find_layers, whole_model
 from recomp_plugin.runtime.meter import Meter
@@ -30,6 +31,7 @@ from recomp_plugin.runtime.parallel import Parallelism
 from recomp_plugin.runtime.signature import Signature, signature_of, tensors_within
 from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.runtime.step import Step
+from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.wrapper import Wrapper, owners_within
 from recomp_plugin.tape import internals
 from recomp_plugin.tape.storage import storage_of
@@ -64,10 +66,10 @@ class Engine:
         self._entries_mislead = False
         self._outputs: list[weakref.ref[UntypedStorage]] = []
         self._refusal: BudgetError | None = None
-        self._spoilt_traces = 0
         self._overruns = feedback.Overruns()
 
         layers = parallel.fit_layers(model, find_layers(model, options.selectors))
+        layers = inside_compiler(layers)
         self.statics = Statics(model, self.optimizers, parallel)
         self.budget = Budget(options, self.statics)
         self.meter = Meter(self.statics.device)
@@ -82,18 +84,20 @@ class Engine:
             self.warn("one layer", ONE_LAYER)
         self.plan: Plan | ProvisionalPlan = inspect_model(self, layers)
         announce(self.plan.summary())
+        wrapped = layers or inside_compiler(whole_model(model))
         self._wrappers = [
-            *(Wrapper(module, name, True, self) for name, module in layers or whole_model(model)),
+            *(Wrapper(module, name, True, self) for name, module in wrapped),
             *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),
         ]
-        self._discovery = None if optimizers else _discover_optimizers(self)
+        self.compiled = Compiled(self, self._wrappers, [name for name, _ in layers])
+        self._updates = Updates(model)
+        self._named = bool(optimizers)
 
     def remove(self) -> None:
         for wrapper in self._wrappers:
             wrapper.uninstall()
         self.parallel.close()
-        if self._discovery is not None:
-            self._discovery.remove()
+        self._updates.remove()
         if self._step is not None:
             self._step.close()
         self._wrappers, self._step, self.on_step = [], None, None
@@ -116,8 +120,15 @@ class Engine:
         self._depth += 1
         try:
             if entry and self._wrappers and not internals.why_not_record():
-                self._join_step(entry, (batch,), {})
+                step = self._join_step(entry, (batch,), {})
+                if isinstance(step, CompiledStep):
+                    step.begin_forward(None, (batch,), {})
             yield
+        except BaseException:
+            # A traceback keeps the half-built graph alive, and the next forward would join it.
+            if self._depth == 1 and self._step is not None and self._step.in_first_forward:
+                self._step.close()
+            raise
         finally:
             self._depth -= 1
             if not self._depth and self._step is not None:
@@ -133,8 +144,12 @@ class Engine:
         if obstacle:
             self.warn(obstacle, f"Recomputation steps aside for '{wrapper.name}': {obstacle}.")
             return wrapper.forward(*args, **kwargs)
+        if wrapper.enters_compiler:
+            self.compiled.notice(wrapper)
         with self.scope():
             step = self._join_step(wrapper.name, args, kwargs)
+            if isinstance(step, CompiledStep) and not self._model_depth:
+                step.begin_forward(wrapper, args, kwargs)
             self._model_depth += 1
             self.in_layer = wrapper.is_layer
             try:
@@ -157,7 +172,8 @@ class Engine:
         if step is not None and step.lost_first_forward:
             step.close()
         if step is None or not step.is_open:
-            step = self._step = Step(self, entry, signature_of(args, kwargs))
+            kind = CompiledStep if self.compiled.applies(step) else Step
+            step = self._step = kind(self, entry, signature_of(args, kwargs))
         step.enter_scope()
         return step
 
@@ -171,7 +187,8 @@ class Engine:
     def start_step(self, entry: tuple[str, Signature]) -> tuple[Room, bool]:
         """Start measuring; return the step's room, and whether it may need a trace."""
         unsure = self._entries_mislead or entry not in self._settled
-        self.optimizers = list(self.list_optimizers()) or self.optimizers
+        known = self.optimizers if self._named else self._updates.optimizers
+        self.optimizers = list(self.list_optimizers() or known)
         if self.statics.is_stale(self.optimizers):
             self.take_census()
         statics = self.statics
@@ -183,7 +200,8 @@ class Engine:
         leftovers = leftovers // 4096 * 4096
         present = statics.weights + statics.optimizer_present + statics.communication_present()
         self.meter.start_step(present + gradients + leftovers + entry[1].size)
-        return self.budget.room(statics, not gradients, leftovers), unsure
+        room = self.budget.room(statics, not gradients, leftovers)
+        return replace(room, stale_gradients=self._updates.gradients_are_stale), unsure
 
     def advise(self, step: Step) -> Advice:
         advice = self.planbook.advise(step.form, step.dims, step.room)
@@ -207,22 +225,20 @@ class Engine:
     def finish(self, step: Step) -> None:
         """End ``step`` after its backward."""
         self.meter.stop_step()
-        spoilt = step.lost_first_forward
+        self._updates.note_backward(not step.room.fresh_gradients, step.gradients_at_turn > 0)
         step.exit_scope()
         trace = step.tracer.finish() if step.tracer is not None else None
         step.close()
         step.tracer = self._step = None
         advice = step.advice or Advice()
         decision, refusal = advice.decision, None
-        # A forward that was thrown away misleads, unless that is what every step does.
-        self._spoilt_traces = self._spoilt_traces + 1 if spoilt else 0
-        if trace is not None and step.form is not None and self._spoilt_traces != 1:
+        if trace is not None and step.form is not None:
             decision, refusal = self._learn(step, trace, decision)
         elif decision is not None:
             refusal = (
                 None if decision.fits else self.budget.check_step(None, decision, self.statics)
             )
-            if self._overruns.tighten(self, step, decision) or step.departed:
+            if self._overruns.tighten(self, step, decision) or step.left(decision):
                 self.planbook.doubt(step.form, step.outgrown and self.is_constrained(decision))
                 self._settled.clear()
         if decision is not None:
@@ -241,6 +257,7 @@ class Engine:
         if before is not None:
             self._overruns.explain(self.budget, before, planner)
         room = self.budget.room(statics, step.room.fresh_gradients, step.room.leftover_bytes)
+        room = replace(room, stale_gradients=step.room.stale_gradients)
         decision = self.planbook.lookup(step.form, step.dims, room).decision
         assert decision is not None
         if before is None:
@@ -271,22 +288,3 @@ class Engine:
             refusal, self._refusal = None, refusal
         if refusal is not None:
             raise refusal
-
-
-def _discover_optimizers(engine: Engine) -> Any:
-    """Count an optimizer that was not named, from its first step on."""
-    reference = weakref.ref(engine)
-    seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    def discover(optimizer: Optimizer, *_: Any) -> None:
-        owner = reference()
-        if owner is not None and optimizer not in seen:
-            seen.add(optimizer)
-            own = {id(parameter) for parameter in owner.model.parameters()}
-            known = any(optimizer.param_groups is other.param_groups for other in owner.optimizers)
-            if not known and any(id(p) in own for g in optimizer.param_groups for p in g["params"]):
-                owner.optimizers.append(optimizer)
-
-    hook = register_optimizer_step_pre_hook(discover)
-    weakref.finalize(engine, hook.remove)
-    return hook

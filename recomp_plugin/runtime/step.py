@@ -58,6 +58,8 @@ class Step:
         self.form: Hashable = None
         self.dims: tuple[int, ...] = ()
         self.departed = False
+        # It holds a dry run or a compilation, which take memory that later steps will not.
+        self.is_preparing = False
         # The step has turned out larger than its plan, so its remaining layers run at the leanest.
         self.outgrown = False
         # For a learning step, its own course, which is not the plan's.
@@ -83,6 +85,14 @@ class Step:
     @property
     def in_scope(self) -> bool:
         return self._token is not None
+
+    @property
+    def in_first_forward(self) -> bool:
+        return self.in_scope and len(self._tokens) == 1
+
+    def left(self, decision: Decision) -> bool:
+        """Whether this step took another course than the one that ``decision`` was made for."""
+        return self.departed or 0 < self._calls < len(decision.choices)
 
     @property
     def lost_first_forward(self) -> bool:

@@ -46,8 +46,6 @@ _FOREIGN = "given to a custom function or foreign kernel"
 
 
 class Tracer(Mode):
-    shields = True
-
     def __init__(
         self,
         tape: Tape,
@@ -56,7 +54,6 @@ class Tracer(Mode):
         allocated: Callable[[], int] | None = None,
     ) -> None:
         """``allocated`` reads the allocator. Without it the step is taken to be on fake tensors."""
-        composites.install()
         self.tape = tape
         self.trace = Trace()
         self.ledger = Ledger(self.trace, device, static)
@@ -96,7 +93,7 @@ class Tracer(Mode):
     def recorder(
         self, key: tuple[str, int], form: Hashable, size: int, program: Program, chained: bool
     ) -> Recorder:
-        call = Call(key, form, self.ledger.tick(), [])
+        call = Call(key, form, self.ledger.tick(), [], forward=len(self._gaps))
         call.input_size = self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER)
         self.trace.calls.append(call)
         return _TracedLayer(self, call, program, chained)
@@ -195,7 +192,6 @@ class Tracer(Mode):
 
     def note_shielded(self, result: Any) -> None:
         if not self.nodes.active:
-            self.tape.quirks.notices_modes |= self.layer is not None
             self._note_outputs([], list(tensors_in(result)), self.ledger.tick())
 
     def _note_outputs(self, inputs: list[Tensor], outputs: list[Tensor], time: float) -> None:
