@@ -31,7 +31,7 @@ def metrics(engine: Engine, ran: Decision | None) -> dict[str, float]:
         "kept_mib": ran.kept_bytes / MIB if ran else nan,
         "freed_mib": ran.freed_bytes / MIB if ran else nan,
         "overhead_flops_pct": ran.overhead_flops_pct if ran else nan,
-        "overhead_time_pct": 100 * meter.rebuild_seconds / rest if rest > 0 else 0.0,
+        "overhead_time_pct": 0.0 if rest <= 0 else 100 * meter.rebuild_seconds / rest,
         "step_ms": 1e3 * meter.step_seconds,
     }
     return {f"recompute/{name}": value for name, value in values.items() if value == value}
@@ -46,6 +46,8 @@ class Overruns:
     def tighten(self, engine: Engine, step: Step, decision: Decision) -> bool:
         budget, statics, meter = engine.budget, engine.statics, engine.meter
         if not devices.counts_allocations(statics.device) or engine.options.policy == "none":
+            return False
+        if step.is_preparing:
             return False
         predicted, limit = budget.predicted(decision, statics), budget.total(statics)
         # Sampling can miss the peak, but the level at which backward starts is always read.

@@ -2,12 +2,14 @@
 
 A few of them ask whether any dispatch mode is on, and if so compute another way, with other
 rounding. They decompose above the mode, so it cannot step aside for them. Instead each gets a
-kernel on a dispatch key that is only on while a mode with ``shields`` runs, and the kernel stops
-the mode for the calls that would notice it. Their results are kept.
+kernel on the dispatch key that a mode switches on, which stops the mode for the calls that would
+notice it. Their results are kept. A Python kernel slows every matmul of a recorded layer, so
+planned steps only have it once a traced step has met such a call.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,7 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recomp_plugin.tape.internals import SHIELD, SHIELD_NAME, never_compile, own_modes, unrecorded
+from recomp_plugin.tape.internals import C, never_compile, own_modes, unrecorded
+
+_KEY = "PythonTLSSnapshot"
 
 
 def _folds_batch(left: Tensor, right: Tensor) -> bool:
@@ -48,29 +52,55 @@ _NOTICE_A_MODE: dict[str, Callable[..., bool]] = {
 }
 
 
-def _kernel(name: str, notices: Callable[..., bool]) -> Callable[..., Any]:
-    func = getattr(torch.ops.aten, name).default
+class _Shield:
+    """Keeps the kernels registered while it is held, and for good once a model has needed them."""
 
-    @never_compile
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            modes = own_modes() if notices(*args, **kwargs) else []
-            if not modes:
-                return func.redispatch(keys.remove(SHIELD), *args, **kwargs)
-            with unrecorded():
-                result = func(*args, **kwargs)
-            for mode in modes:
-                mode.note_shielded(result)
-            return result
+    def __init__(self) -> None:
+        self._holders: set[object] = set()
+        self._library: torch.library.Library | None = None
+        self._lock = threading.RLock()
+        # A finaliser may release from inside a kernel, which must not be destroyed under itself.
+        self.running = 0
 
-    return kernel
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            if self._library is None:
+                self._library = torch.library.Library("aten", "IMPL")
+                for name in _NOTICE_A_MODE:
+                    self._library.impl(name, _kernel(name), _KEY, with_keyset=True)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if self._library is not None and not (self._holders or self.running):
+                self._library._destroy()
+                self._library = None
+
+
+SHIELD = _Shield()
 
 
 @cache
-def install() -> list[torch.library.Library]:
-    """Register the kernels, for good: they do nothing on a thread whose key is off."""
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, SHIELD_NAME)
-    for name, notices in _NOTICE_A_MODE.items():
-        aten.impl(name, _kernel(name, notices), SHIELD_NAME, with_keyset=True)
-    return [others, aten]
+def _kernel(name: str) -> Callable[..., Any]:
+    func, notices = getattr(torch.ops.aten, name).default, _NOTICE_A_MODE[name]
+    original: Any = torch.library.get_kernel(func, _KEY)
+
+    @never_compile
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        SHIELD.running += 1
+        try:
+            modes = own_modes()
+            with C.DisableTorchFunction():
+                if not (modes and notices(*args, **kwargs)):
+                    return original.call_boxed(keys, *args, **kwargs)
+                SHIELD.hold(name)
+                with unrecorded():
+                    result = func(*args, **kwargs)
+                for mode in modes:
+                    mode.note_shielded(result)
+                return result
+        finally:
+            SHIELD.running -= 1
+
+    return kernel

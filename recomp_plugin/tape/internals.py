@@ -15,9 +15,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MISSING = object()
 _frames = C._dynamo.eval_frame
-# A dispatch key above all others that torch leaves unused. See ``composites``.
-SHIELD_NAME = "TESTING_ONLY_GenericMode"
-SHIELD = C._dispatch_key_parse(SHIELD_NAME)
 
 
 def never_compile(function: F, *, callees: bool = True) -> F:
@@ -35,8 +32,6 @@ class Mode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
-    # Whether composite operators that notice a mode are kept from noticing this one.
-    shields = False
 
     def __init__(self) -> None:
         """Skip the base class's bookkeeping, which only ``with`` needs."""
@@ -55,8 +50,6 @@ class Mode(TorchDispatchMode):
         above = [C._pop_torch_dispatch_stack(None) for _ in range(_user_modes())]
         for mode in (self, *reversed(above)):
             C._push_on_torch_dispatch_stack(mode)
-        if self.shields:
-            C._dispatch_tls_set_dispatch_key_included(SHIELD, True)
 
     def stop(self) -> bool:
         """Take this mode off the stack; return whether it was there."""
@@ -64,8 +57,6 @@ class Mode(TorchDispatchMode):
         for mode in reversed(modes):
             if mode is not self:
                 C._push_on_torch_dispatch_stack(mode)
-        if self.shields and self in modes:
-            C._dispatch_tls_set_dispatch_key_included(SHIELD, False)
         return self in modes
 
     def note_shielded(self, result: Any) -> None:
@@ -184,6 +175,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 def under_compiler() -> bool:
     """Whether the caller was reached from ``torch.compile``, which will take the next frame."""
     return bool(_frames.get_eval_frame_callback() not in (None, False))
+
+
+never_compile(under_compiler, callees=False)
 
 
 def why_not_record() -> str:

@@ -55,23 +55,30 @@ class Recorder(Mode):
         self.function_depth = 0
         self._path, self._actions = program.path, program.actions
         self._hooked = False
-        self.shields = tape.quirks.notices_modes
         self._stream = ambient.current_stream() if torch.cuda.is_initialized() else None
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def begin(self) -> foreign.Listener | None:
+        """Start recording, and return what ``end`` needs."""
         outer, foreign.current.listener = foreign.current.listener, self
         foreign.guard(self.tape)
         foreign.WATCH.acquire()
         self.pause_hooks(False)
         self.start()
+        return outer
+
+    def end(self, outer: foreign.Listener | None) -> None:
+        self.stop()
+        self.pause_hooks(True)
+        foreign.WATCH.release()
+        foreign.current.listener = outer
+        self.tape.forget_dead_values()
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer = self.begin()
         try:
             result = forward(*args, **kwargs)
         finally:
-            self.stop()
-            self.pause_hooks(True)
-            foreign.WATCH.release()
-            foreign.current.listener = outer
-            self.tape.forget_dead_values()
+            self.end(outer)
         if self._path and self.position != len(self._path):
             self.departed = True
         if self.program.seals:

@@ -36,7 +36,6 @@ class Quirks:
     """What traced steps have found a model to do, and planned steps could not see for themselves."""
 
     hidden_writes: bool = False
-    notices_modes: bool = False
     # Layers with an anchor that code outside the layers overwrites.
     overwritten: set[str] = field(default_factory=set)
 

@@ -67,6 +67,7 @@ class Tracer(Mode):
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
         tape.run = self._timed_replay
+        composites.SHIELD.hold(self)
 
     def enter_scope(self) -> None:
         """Begin a stretch of forward code. Between two stretches only the allocator is read."""
@@ -123,6 +124,7 @@ class Tracer(Mode):
         self.stop()
         self.ledger.close()
         self.tape.run = Recipe.run
+        composites.SHIELD.release(self)
         foreign.unguard(self.tape)
 
     def _fill_seconds(self) -> None:

@@ -54,8 +54,6 @@ class _WaryRecorder(Recorder):
 class _WriteGuard(Mode):
     """Records nothing, and copies the anchors of open tapes before they are overwritten."""
 
-    shields = True
-
     @never_compile
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(has_own_dispatch, types)):
@@ -73,10 +71,11 @@ def run_without_gradients(forward: Callable[..., Any], args: Any, kwargs: Any) -
     """Such a forward, a teacher's for instance, may update buffers that an earlier one read."""
     if not foreign.guarded or own_modes():
         return forward(*args, **kwargs)
-    composites.install()
     guard = _WriteGuard()
+    composites.SHIELD.hold(guard)
     guard.start()
     try:
         return forward(*args, **kwargs)
     finally:
         guard.stop()
+        composites.SHIELD.release(guard)

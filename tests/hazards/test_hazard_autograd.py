@@ -2,11 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import warnings
 
 import pytest
 import torch
-from hazard_kit import HIDDEN, Stack, batch, check, mean_square
+from hazard_kit import HIDDEN, WIDTH, Stack, batch, check, mean_square, torch_state
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from recomp_plugin import attach
 from recomp_plugin.errors import RecomputeWarning
 
 
@@ -140,6 +142,11 @@ def mix(hidden, scale):
     return wave(hidden @ scale.data.T @ scale / 999)
 
 
+@functools.cache
+def scripted():
+    return torch.jit.script(wave)
+
+
 INSIDE = {
     "autograd.grad": force,
     "func.grad": lambda _, h: torch.func.grad(lambda x: wave(x).sum())(h * 2),
@@ -151,6 +158,8 @@ INSIDE = {
     "lossy hooks": under(in_half_precision),
     "dispatch mode": under(lambda: FlopCounterMode(display=False)),
     "thread": threaded,
+    "cond": lambda _, h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h * 2,)),
+    "script": lambda _, h: scripted()(h),
     "compiled function": lambda b, h: compiled(h, b.scale),
 }
 
@@ -245,3 +254,81 @@ def test_steps_aside_with_one_notice(name):
     notices = [str(w.message) for w in caught if w.category is RecomputeWarning]
     assert len(notices) == 1
     assert "steps aside" in notices[0]
+
+
+def test_a_compiled_function_inside_a_layer_is_compiled_as_often():
+    graphs = []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    function = torch.compile(
+        lambda hidden: wave(hidden @ hidden.mT @ hidden / 999), backend=counting
+    )
+    check(lambda: Stack(lambda _, hidden: function(hidden)), ("selective", "full"))
+    assert len(graphs) == 1
+
+
+def test_the_users_counter_sees_replays():
+    def flops(**options):
+        model = Stack()
+        with attach(model, **options):
+            mean_square(model, 0).backward()
+            with FlopCounterMode(display=False) as counter:
+                mean_square(model, 0).backward()
+        return counter.get_total_flops()
+
+    assert flops(policy="full") - flops(policy="none") == 3 * 2 * 128 * WIDTH * HIDDEN
+
+
+@pytest.mark.parametrize("policy", ["selective", "full", "sqrt"])
+def test_two_attached_models_train_against_each_other(policy):
+    def weights(attached):
+        torch.manual_seed(0)
+        maker, critic = models = Stack(noisy), Stack(noisy)
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.05) for model in models]
+        before = torch_state()
+        with contextlib.ExitStack() as stack:
+            for model in models if attached else ():
+                stack.enter_context(attach(model, policy=policy))
+            for step in range(4):
+                fake = maker(batch(step))
+                (critic(fake.detach()) - critic(batch(step + 9))).tanh().mean().backward()
+                optimizers[1].step()
+                critic(fake).tanh().mean().neg().backward()
+                optimizers[0].step()
+                for optimizer in optimizers:
+                    optimizer.zero_grad()
+            del fake
+            assert torch_state() == before
+        return [model.state_dict() for model in models]
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0)
+
+
+class Classifier(Stack):
+    def __init__(self, **flags):
+        super().__init__()
+        self.head, self.flags = nn.Linear(WIDTH, 37), flags
+
+    def forward(self, x):
+        target = x.flatten(0, 1).argmax(-1)
+        return F.cross_entropy(self.head(super().forward(x)).flatten(0, 1), target, **self.flags)
+
+
+@pytest.mark.parametrize("finish", [twice, penalised])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"reduction": "none", "ignore_index": 3},
+        {"weight": torch.linspace(0.5, 2, 37)},
+        {"weight": torch.linspace(0.5, 2, 37), "label_smoothing": 0.1},
+    ],
+    ids=["unreduced", "weighted", "smoothed"],
+)
+def test_cross_entropy_in_the_model(flags, finish):
+    def loss(model, step):
+        return model(batch(step)).mean()
+
+    check(lambda: Classifier(**flags), ("full", "budget"), frees=4096, loss=loss, finish=finish)

@@ -428,3 +428,66 @@ def test_foreign_attention_is_never_replayed():
     runs = check(make, observe=lambda _: {"calls": torch.tensor(len(_attention_calls))})
     assert len(_attention_calls) == 3 * (STEPS + 1)
     assert "Attention is skipped in 3 of 3 layers" in str(runs["selective"].plan)
+
+
+def test_anchor_given_to_an_operator_that_declares_its_write():
+    def odd(block, hidden):
+        hidden = read_scale(block, hidden)
+        declared_add(block.scale, 0.1 * block.step)
+        return hidden
+
+    check(lambda: Stack(odd))
+
+
+def test_anchor_reshaped_in_place():
+    def odd(block, hidden):
+        hidden = read_scale(block, hidden)
+        block.scale.t_().t_()
+        return hidden
+
+    check(lambda: Stack(odd))
+
+
+def test_statistics_written_by_an_operator_whose_schema_is_silent():
+    def odd(block, hidden):
+        mean, variance = block.scale[0], block.scale[1]
+        hidden = read_scale(block, hidden)
+        torch.batch_norm_update_stats(hidden.detach().flatten(0, 1), mean, variance, 0.1)
+        return hidden
+
+    check(lambda: Stack(odd))
+
+
+def test_copy_of_foreign_memory_keeps_its_alignment():
+    addresses = []
+
+    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.sub.Tensor:
+                addresses.append(args[1].data_ptr() % 64)
+            return func(*args, **(kwargs or {}))
+
+    array = np.ones(HIDDEN + 16, np.float32)
+    start = next(i for i in range(16) if array[i:].ctypes.data % 64 == 20)
+    offset = torch.from_numpy(array[start : start + HIDDEN])
+
+    def finish(_, loss):
+        with Spy():
+            loss.backward()
+
+    check(lambda: Stack(lambda _, hidden: hidden - offset), ("full",), finish=finish)
+    assert set(addresses) == {20}
+
+
+def test_weights_updated_during_backward():
+    def update(weight):
+        weight.data -= 0.05 * weight.grad
+        weight.grad = None
+
+    def make():
+        model = Stack()
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(update)
+        return model
+
+    check(make)
