@@ -5,6 +5,7 @@ not nest, so `fn` must not start one. The CPU allocator reports only blocks that
 under a profiler: freeing any other tensor inside `fn` does not lower the count.
 """
 
+import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
@@ -54,6 +55,9 @@ def allocator_usage(fn: Callable[[], object], device: torch.device | str = "cpu"
 def _cpu_usage(fn: Callable[[], object]) -> Usage:
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {ProfilerActivity.CPU}
+    # A collection could free an earlier measurement's tensors, which would be subtracted.
+    collects = gc.isenabled()
+    gc.disable()
     _prepare_profiler(config, activities)
     # Memory events are reported whatever the scope; this one leaves out an event per operator.
     _enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
@@ -65,6 +69,8 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
             del result
     finally:
         trace = _disable_profiler()
+        if collects:
+            gc.enable()
     events: list[Any] = trace.events()
     end = next(event.start_ns() for event in events if event.name() == _END)
     events = [event for event in events if event.name() == "[memory]" and event.start_ns() < end]

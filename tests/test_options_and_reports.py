@@ -13,7 +13,10 @@ from recomp_plugin import ConfigError, Options, attach
 from recomp_plugin.runtime import device
 from recomp_plugin.sizes import parse_size
 
-METRICS = "peak_mib predicted_peak_mib budget_mib kept_mib freed_mib overhead_flops_pct overhead_time_pct step_ms"
+METRICS = (
+    "peak_mib predicted_peak_mib budget_mib kept_mib freed_mib overhead_flops_pct "
+    "overhead_time_pct step_ms"
+)
 
 
 @pytest.mark.parametrize(

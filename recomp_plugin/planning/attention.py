@@ -66,8 +66,8 @@ def find_attention(
     while stack:
         value = stack.pop()
         index = producers.get(value, -1)
-        large = index >= 0 and ops[index][0] not in _HEAVY and elements[value] >= least
-        if index not in span and (large or is_made_here(value)):
+        is_large = index >= 0 and ops[index][0] not in _HEAVY and elements[value] >= least
+        if index not in span and (is_large or is_made_here(value)):
             span.add(index)
             scores.update(v for v in ops[index][3] if elements[v] >= least)
             stack += ops[index][2]

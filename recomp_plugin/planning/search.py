@@ -82,7 +82,7 @@ class Search:
         held, made = self.timeline.own(index, choice)
         shared = layer.buffers[[value.buffer for value in layer.graph.values if value.is_shared]]
         alone = ~np.isin(held.buffers, shared) if len(shared) else slice(None)
-        return join([Intervals(*(column[alone] for column in held)), made])
+        return join([Intervals(held.buffers[alone], held.starts[alone], held.ends[alone]), made])
 
     def _window(self, row: list[Intervals], forward: slice, backward: slice) -> _Window:
         middle = forward.stop - forward.start
@@ -119,7 +119,7 @@ class Search:
             changes = np.bincount(
                 window.cells, np.concatenate([sizes, -sizes]), window.rows * window.width
             )
-            own = np.cumsum(changes.reshape(window.rows, window.width), axis=1)
+            own = np.cumsum(changes.reshape(window.rows, window.width), axis=1, dtype=np.float64)
             around = np.concatenate(
                 [over[window.forward], [-np.inf], over[window.backward], [-np.inf]]
             )

@@ -137,7 +137,7 @@ class Timeline:
             np.concatenate([alive.starts, alive.ends, marks]), return_inverse=True
         )
         changes = np.concatenate([sizes, -sizes, np.zeros(len(marks))])
-        level = np.cumsum(np.bincount(cells, changes))[times < NEVER]
+        level = np.cumsum(np.bincount(cells, changes), dtype=np.float64)[times < NEVER]
         times = times[times < NEVER]
         padded = level * (1 + room.margin) + room.margin_bytes
         peak = math.ceil(padded.max())

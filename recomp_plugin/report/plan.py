@@ -164,11 +164,7 @@ class Plan:
     def __str__(self) -> str:
         parts = [self.summary()]
         for names, spans in self.groups:
-            rows = [
-                [_wrap(_operators(span), 24), format_bytes(span.bytes), _flops(span.flops) if span.flops else "",
-                 _rho(span.rho), span.decision, _wrap(span.reason, 16)]
-                for span in spans
-            ]  # fmt: skip
+            rows = [_cells(span) for span in spans]
             title = f"{fold_names(names)}{', each' * (len(names) > 1)}" if names else _OUTSIDE
             headers = ["span", "bytes", "FLOPs", "ρ", "plan", "reason"]
             parts.append(f"{paragraph(title + ':')}\n{table(rows, headers, 'lrrrll')}")
@@ -200,13 +196,20 @@ def fold_names(names: Sequence[str]) -> str:
     return ", ".join(r[0] + (f"-{r[-1].rpartition('.')[2]}" if len(r) > 1 else "") for r in runs)
 
 
+def _cells(span: Span) -> list[str]:
+    return [
+        textwrap.fill(_operators(span), 24),
+        format_bytes(span.bytes),
+        _flops(span.flops) if span.flops else "",
+        _rho(span.rho),
+        span.decision,
+        textwrap.fill(span.reason, 16),
+    ]
+
+
 def _operators(span: Span) -> str:
     names = dict.fromkeys(name.strip("_").removeprefix("native_") for name in span.operators)
     return " ".join(name.replace("scaled_dot_product_", "") for name in names) or "-"
-
-
-def _wrap(text: str, width: int) -> str:
-    return textwrap.fill(text, width)
 
 
 def _rho(rho: float | None) -> str:

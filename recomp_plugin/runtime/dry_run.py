@@ -56,9 +56,9 @@ def dry_run(
         step = _DryStep(twin(model), loss_in_blocks)
         for name, module in layers:
             step.wrap(name or type(module).__name__, twin(module))
-        inputs = twin((tuple(args), dict(kwargs)))
+        fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
         with mode:
-            return step.run(forward, *inputs, autocast)
+            return step.run(forward, fake_args, fake_kwargs, autocast)
 
     # A new thread has none of the caller's modes, hooks, profiler or compiler.
     with _undisturbed(), ThreadPoolExecutor(1) as thread:

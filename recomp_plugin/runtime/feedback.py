@@ -88,9 +88,9 @@ def check_drift(engine: Engine, before: Decision, after: Decision) -> None:
         if changed:
             engine.warn(
                 "drift",
-                f"Anchor drift in '{changed[0]}': its operators have changed, and the dropped spans "
-                f"now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. They "
-                "have been planned again; print the plan to see which.",
+                f"Anchor drift in '{changed[0]}': its operators have changed, and the dropped "
+                f"spans now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. "
+                "They have been planned again; print the plan to see which.",
             )
 
 

@@ -68,8 +68,8 @@ def plan_model(
 
     @cache
     def trace(size: int) -> Trace:
-        resized = inputs if size == batch else _with_batch(inputs, batch, size)
-        return dry_run(model, layers, *resized, forward, autocast=autocast)
+        positional, named = inputs if size == batch else _with_batch(inputs, batch, size)
+        return dry_run(model, layers, positional, named, forward, autocast=autocast)
 
     planner = Planner(trace(batch), settings)
     footprint = _footprint(model, optimizer, settings)
@@ -105,8 +105,10 @@ def _footprint(model: nn.Module, optimizer: Optimizer | None, options: Options) 
         "optimizer": state_bytes(optimizer, device)[1] if optimizer else 0,
     }
     sizes = map(options.size, ("memory_budget", "activation_budget"))
-    budgets = (size and size.resolve(devices.memory_of(device).capacity) for size in sizes)
-    return Footprint(static, step_bytes(optimizer, device) if optimizer else 0, *budgets)
+    memory, activations = (
+        size.resolve(devices.memory_of(device).capacity) if size else None for size in sizes
+    )
+    return Footprint(static, step_bytes(optimizer, device) if optimizer else 0, memory, activations)
 
 
 def _room(footprint: Footprint) -> Room:

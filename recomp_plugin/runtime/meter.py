@@ -32,7 +32,7 @@ class Meter:
         self._unread: deque[list[Any]] = deque(maxlen=4)
 
     def start_step(self, present: int) -> None:
-        """``present`` is the bytes of the tensors alive now, which CUDA's allocator knows itself."""
+        """``present`` is the bytes of live tensors, which CUDA's allocator knows itself."""
         if self._cuda:
             self._high_water = devices.cuda_counters(self.device)["peak"]
         else:

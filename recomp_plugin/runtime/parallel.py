@@ -186,7 +186,7 @@ class Parallelism:
         return groups[ranks]
 
     def agree(self, refusal: BudgetError | None, minimums: dict[str, int]) -> BudgetError | None:
-        """Return a refusal on every rank if any rank has one, with a minimum that suits them all."""
+        """Refuse on every rank if any rank does, with a minimum that suits them all."""
         self._agreed = self._forwards()
         with unrecorded():
             group = self._group()

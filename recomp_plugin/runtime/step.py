@@ -34,7 +34,7 @@ _LARGE_HEAD = 0.1
 
 
 class _Token:
-    """Lives in the autograd graph of one forward, and so tells whether a backward can still come."""
+    """Lives in one forward's autograd graph, and so tells whether a backward can still come."""
 
     def __init__(self, step: Step) -> None:
         self._step = weakref.ref(step)
@@ -152,10 +152,10 @@ class Step:
 
     def mark(self, result: Any) -> None:
         """Plant this forward's token at ``result``."""
-        nodes = {tensor.grad_fn for tensor in tensors_within(result)}
-        for node in nodes if self._token is not None else ():
-            if node is not None:
-                node.register_prehook(self._token)
+        token = self._token
+        for node in {tensor.grad_fn for tensor in tensors_within(result)}:
+            if node is not None and token is not None:
+                node.register_prehook(token)
 
     def run_layer(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         signature = signature_of(args, kwargs)

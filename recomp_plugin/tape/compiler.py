@@ -47,7 +47,7 @@ def graphs_compiled() -> int:
     return 0 if utilities is None else int(utilities.counters["stats"]["unique_graphs"])
 
 
-def private_copy(function: Callable[..., Any], name: str, key: Hashable) -> Callable[..., Any]:
+def private_copy(function: Callable[..., Any], name: str, key: Any) -> Callable[..., Any]:
     """``function`` with a code object that only callers with the same ``name`` and ``key`` get.
 
     Dynamo caches graphs by code object, up to a limit, and learns which sizes vary by its name.

@@ -161,7 +161,7 @@ def _positions(indices: list[Any]) -> list[Any]:
     return spelt
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> tuple[Any, ...]:
     if isinstance(item, Tensor):
         return item.dtype, item.shape, item.layout is torch.strided and item.stride()
     if isinstance(item, list | tuple):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.operators import Operator, tensors_in
 from recomp_plugin.tape.workspace import workspace
 
@@ -65,9 +64,8 @@ class Workspace:
         if not self._counted:
             modelled = op.base and not isinstance(result, bool)
             return workspace(op.func, args, kwargs, result) if modelled else []
-        if op.name.startswith("convolution") and op.kind is not Kind.FUSED_ATTENTION:
-            if torch.backends.cudnn.benchmark:
-                # The counters include the search's trials, which back off when memory is short.
-                return [sum(t.nbytes for t in tensors_in((args, result)))]
+        if op.name.startswith("convolution") and torch.backends.cudnn.benchmark:
+            # The counters include the search's trials, which back off when memory is short.
+            return [sum(t.nbytes for t in tensors_in((args, result)))]
         now = self._counters()
         return [min(now["freed"] - self._before["freed"], now["peak"] - now["current"])]

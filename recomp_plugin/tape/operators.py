@@ -93,7 +93,12 @@ class Operator:
         self.is_view = namespace in ("prim", "profiler") or (
             namespace == "aten" and (func.is_view or base in _VIEWS or reshapes)
         )
+        # It changes no byte, but advances the version by which anchors are checked.
+        self.reshapes = self.is_view and reshapes
         self.foreign = namespace not in _HONEST_NAMESPACES
+        # ``custom_op`` advances the versions of what it will write before a mode sees the call.
+        self.counts_early = self.foreign and bool(written) and _counts_versions(func)
+        self.collective = namespace == "_c10d_functional" and "wait" not in self.name
         self.batch_norm = base in _BATCH_NORMS and len(arguments) == 8
         declares_writes = bool(written)
         if base and not (written or self.batch_norm or _READS_STATISTICS.search(base)):
@@ -135,11 +140,14 @@ class Operator:
         """The tensors that this call may write. A foreign kernel may write all that it is given."""
         if self.batch_norm:
             return list(tensors_in(args[3:5])) if args[5] else []
-        declared = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
-        found = list(tensors_in(declared))
+        found = self.declared(args, kwargs)
         if self.foreign:
             found += [t for t in tensors_in((args, kwargs)) if not is_weight(t)]
         return found
+
+    def declared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
+        return list(tensors_in(given))
 
     def defines(self, index: int, output: Tensor) -> bool:
         """Whether every byte of this output's storage is written, so that two runs compare.
@@ -192,6 +200,10 @@ class Operator:
 
 def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def _counts_versions(func: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView"))
 
 
 def _is_pointwise(base: str) -> bool:

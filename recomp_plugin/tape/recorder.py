@@ -7,6 +7,7 @@ so a layer that leaves its program loses memory or time at worst.
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 from typing import Any
@@ -92,6 +93,8 @@ class Recorder(Mode):
         op = OPERATORS.get(id(func)) or operator(func)
         kwargs = kwargs or _NO_KWARGS
         if op.is_view:
+            if op.reshapes:
+                self.tape.before_reshape(args[0])
             return op.call(*args, **kwargs)
         position = self.position
         if position < len(self._path) and self._path[position] is op:
@@ -102,7 +105,7 @@ class Recorder(Mode):
         if action and not op.pin and not self.function_depth:
             return self._record(op, action, args, kwargs)
         if op.writes:
-            self.note_writes(op.written(args, kwargs))
+            self._before_operator_writes(op, args, kwargs)
         return op.call(*args, **kwargs)
 
     def _find_way_back(self, op: Operator) -> int:
@@ -115,6 +118,13 @@ class Recorder(Mode):
             return self.program.default
         self.position = position + 1
         return self._actions[position]
+
+    def _before_operator_writes(self, op: Operator, args: Any, kwargs: Any) -> None:
+        if op.counts_early:
+            for storage, count in Counter(map(storage_of, op.declared(args, kwargs))).items():
+                if storage is not None:
+                    self.tape.protect_anchors(storage, count)
+        self.note_writes(op.written(args, kwargs))
 
     def note_writes(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -130,7 +140,7 @@ class Recorder(Mode):
             except Unreplayable:
                 pass
         if op.writes:
-            self.note_writes(op.written(args, kwargs))
+            self._before_operator_writes(op, args, kwargs)
         result = op.call(*args, **kwargs)
         if recipe is not None:
             if isinstance(result, Tensor):
@@ -323,7 +333,8 @@ class Recorder(Mode):
             result = apply(*args, **kwargs)
         finally:
             self.pause_hooks(False)
-        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+        nodes: set[Any] = {tensor.grad_fn for tensor in tensors_in(result)}
+        for node in nodes:
             if node is not None and isinstance(node, function._backward_cls):
                 for saved in node._raw_saved_tensors:
                     if saved.data is not None and not _has_identity(saved.data):

@@ -22,7 +22,7 @@ _data_ptr = C.TensorBase.data_ptr
 _storage_ptr = C.StorageBase.data_ptr
 _PROBE_BYTES = 256
 # Kernels choose vector widths by address, so a copy keeps the original's alignment.
-_ALIGNMENT = 256
+_ALIGNMENT = 64
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
@@ -93,8 +93,11 @@ def alias(tensor: Tensor) -> Tensor:
 def private_copy(tensor: Tensor) -> Tensor:
     """Copy the memory under ``tensor``, keeping its strides and alignment."""
     offset = int(tensor.storage_offset()) if tensor.numel() else 0
-    lead = offset % (_ALIGNMENT // tensor.itemsize)
-    memory = tensor.as_strided((lead + extent(tensor),), (1,), offset - lead).clone()
+    # Memory that came from NumPy may start at any address.
+    start = _data_ptr(tensor) if type(tensor) in ORDINARY else offset * tensor.itemsize
+    lead, count = start % _ALIGNMENT // tensor.itemsize, extent(tensor)
+    memory = tensor.new_empty(lead + count)
+    memory[lead:] = tensor.as_strided((count,), (1,), offset)
     return memory.as_strided(tensor.shape, tensor.stride(), lead)
 
 
@@ -104,7 +107,7 @@ def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
         # Reading would synchronise. A storage that was freed by hand is still noticed.
         return None if storage.nbytes() else b""
     # Never past the storage, which sharding may have freed, nor into a neighbouring view.
-    room = storage.nbytes() - tensor.storage_offset() * tensor.itemsize
+    room: Any = storage.nbytes() - tensor.storage_offset() * tensor.itemsize
     if room <= 0:
         return b""
     dense = tensor.is_contiguous() or tensor.nbytes == room

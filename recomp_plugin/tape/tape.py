@@ -33,7 +33,7 @@ class Stopwatch(Protocol):
 
 @dataclass
 class Quirks:
-    """What traced steps have found a model to do, and planned steps could not see for themselves."""
+    """What traced steps found a model to do, which planned steps cannot see for themselves."""
 
     hidden_writes: bool = False
     # Layers with an anchor that code outside the layers overwrites.
@@ -86,6 +86,11 @@ class Tape:
             if value.data is not None and value.data.untyped_storage() is storage:
                 value.data = view_storage(storage.clone(), geometry_of(value.data))
 
+    def before_reshape(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None:
+            self.protect_anchors(storage)
+
     def note_escape(self, storage: UntypedStorage) -> None:
         """Code outside the layers has an alias with a version counter of its own, or none."""
         value = self.dropped(storage)
@@ -97,11 +102,11 @@ class Tape:
         for anchor in unsealed:
             anchor.digest = digest
 
-    def protect_anchors(self, storage: UntypedStorage) -> None:
+    def protect_anchors(self, storage: UntypedStorage, counted: int = 0) -> None:
         for reference in self.anchors.pop(id(storage), ()):
             anchor = reference()
             if anchor is not None:
-                anchor.snapshot()
+                anchor.snapshot(counted)
 
     def forget_dead_values(self) -> None:
         self.values = {key: v for key, v in self.values.items() if v.original() is not None}

@@ -66,6 +66,7 @@ class Tracer(Mode):
         self._recipe_keys: dict[int, Hashable] = {}
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
+        self._lingering: int | None = None
         tape.run = self._timed_replay
         composites.SHIELD.hold(self)
 
@@ -110,6 +111,8 @@ class Tracer(Mode):
     def finish(self) -> Trace:
         trace = self.trace
         trace.end = self.ledger.tick()
+        if self._lingering is not None:
+            trace.buffers[self._lingering].died = trace.end
         # Growth in a gap that backward did not account for is held by the caller's variables.
         explained = self.nodes.found_late
         for index in reversed(self._gaps):
@@ -161,6 +164,8 @@ class Tracer(Mode):
             for tensor in inputs:
                 ledger.entry(tensor, Origin.INPUT)
         if op.is_view:
+            if op.reshapes and not self.nodes.active:
+                self.tape.before_reshape(args[0])
             result = op.call(*args, **kwargs)
             self._note_outputs(inputs, list(tensors_in(result)), ledger.time)
             return result
@@ -215,8 +220,16 @@ class Tracer(Mode):
         terms = self._workspace.after(op, args, kwargs, result) if dense else []
         time = ledger.tick()
         self._note_outputs(inputs, outputs, time)
+        if op.collective:
+            self._note_collective(sum(tensor.nbytes for tensor in outputs), time)
         self.trace.flops.append(op.flops(args, inputs, outputs) if dense else 0.0)
         return [ledger.allocate(size, Origin.STEP, time, time + 0.25) for size in terms]
+
+    def _note_collective(self, size: int, time: float) -> None:
+        """The backend's thread lets go of a result when it pleases, at worst at the next call."""
+        if self._lingering is not None:
+            self.trace.buffers[self._lingering].died = time
+        self._lingering = self.ledger.allocate(size, Origin.STEP, time, NEVER)
 
     def verify(self, tensor: Tensor) -> Entry | None:
         """Note that a layer reads ``tensor``, and pin it if it changed behind the dispatcher."""

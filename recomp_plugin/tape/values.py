@@ -70,8 +70,10 @@ class Anchor:
             self.version = tensor._version
             self.first_bytes = probe(self.tensor, storage)
 
-    def snapshot(self) -> None:
-        """Move to a private copy, ahead of a write to the original."""
+    def snapshot(self, counted: int = 0) -> None:
+        """Move to a private copy, ahead of a write that has advanced the version by ``counted``."""
+        if counted and self.version == self.tensor._version - counted:
+            self.version = self.tensor._version
         if self.version is not None and self.is_intact():
             self.tensor, self.version = private_copy(self.tensor), None
 

@@ -25,7 +25,7 @@ def recorder_for(tape: Tape, name: str, program: Program, chained: bool) -> Reco
 
 
 class _WaryRecorder(Recorder):
-    """Goes on fingerprinting values after the learning step, and copies anchors that are at risk."""
+    """Fingerprints values after the learning step too, and copies anchors that are at risk."""
 
     def _drop(self, recipe: Recipe, index: int, output: Tensor) -> None:
         super()._drop(recipe, index, output)

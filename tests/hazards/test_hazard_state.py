@@ -117,7 +117,9 @@ def test_tensor_hooks_and_retained_gradients():
 RANDOM = {
     "dropout": lambda _, h: F.dropout(F.dropout(h, 0.3), 0.1, inplace=True),
     "channel and alpha": lambda _, h: F.alpha_dropout(F.dropout1d(h, 0.3), 0.2, True),
-    "native dropout": lambda _, h: torch.native_dropout(h[:, :31, :63], 0.3, True)[0].sum() / 1e4 + h,
+    "native dropout": lambda _, h: (
+        torch.native_dropout(h[:, :31, :63], 0.3, True)[0].sum() / 1e4 + h
+    ),
     "stochastic depth": lambda _, h: h * h.new_empty(len(h), 1, 1).bernoulli_(0.7).div_(0.7),
     "noise": lambda _, h: h * torch.randn_like(h) + h * torch.empty_like(h).uniform_(),
     "gumbel": lambda _, h: h * F.gumbel_softmax(h, hard=True),

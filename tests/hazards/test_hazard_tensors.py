@@ -62,7 +62,9 @@ UNUSUAL = {
     "sparse": lambda b, h: h + torch.sparse.mm(b.scale.to_sparse(), h[0].T * 2).mean() / 9,
     "compressed": lambda b, h: h + (b.scale.to_sparse_csr() @ (h[0].T * 2)).sin().mean(),
     "mkldnn": lambda _, h: (h * 2).to_mkldnn().relu().to_dense(),
-    "quantised": lambda _, h: h * torch.quantize_per_tensor(h.detach(), 0.1, 0, torch.qint8).dequantize(),
+    "quantised": lambda _, h: (
+        h * torch.quantize_per_tensor(h.detach(), 0.1, 0, torch.qint8).dequantize()
+    ),
     "nested": nested(torch.strided),
     "jagged": nested(torch.jagged),
     "function subclass": lambda _, h: (h.as_subclass(Tagged) * 2).sin().as_subclass(torch.Tensor),

@@ -50,7 +50,6 @@ def check(run, budget="800KiB"):
             run({"memory_budget": budget})
         minimum = refusal.value.minimum_bytes
         lean, lean_peak = measured(run, {"memory_budget": minimum})
-        print("BUDGET", plain_peak, peak, minimum, lean_peak)
         assert on_every_rank(minimum) == [minimum] * 2
         assert not refusal.value.lower_bound and lean_peak <= minimum + PREFETCHED
         assert_same(lean, plain)

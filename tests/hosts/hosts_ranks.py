@@ -29,7 +29,6 @@ def main(folder, *names):
         # Every measurement collects garbage, which need not go through the libraries each time.
         gc.collect()
         gc.freeze()
-        print("PEAKS", name, flush=True)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", RecomputeWarning)

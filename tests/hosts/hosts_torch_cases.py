@@ -117,7 +117,6 @@ def train(
 def check_exact(spread, policies=("selective", "full"), share=0.8, **how):
     plain, plain_peak = measured(train, spread, **how)
     runs = [measured(train, spread, {"policy": policy}, **how) for policy in policies]
-    print("PEAKS", plain_peak, [peak for _, peak in runs], plain.collectives)
     for run, peak in runs:
         assert_same(run.weights, plain.weights)
         assert run.collectives == plain.collectives > 0
@@ -139,7 +138,6 @@ def check_budget(spread, slack=1.3, **how):
     budgets = minimum, max(minimum, (minimum + max(on_every_rank(plain_peak))) // 2)
     runs = [measured(train, spread, {"memory_budget": budget}, **how) for budget in budgets]
     fullest = max(on_every_rank(runs[0][1]))
-    print("BUDGET", plain_peak, budgets, [peak for _, peak in runs], runs[0][0].metrics)
     assert on_every_rank(minimum) == [minimum] * 2
     assert static[1] and not refused.refusal[1] and refused.updates == 0
     for budget, (run, peak) in zip(budgets, runs, strict=True):

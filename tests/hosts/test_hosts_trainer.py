@@ -52,7 +52,7 @@ def test_metrics_reach_the_history_and_earlier_callbacks(tmp_path):
     attributes = set(vars(trainer))
     trainer.train()
     for rows in (seen, trainer.state.log_history):
-        assert [METRICS <= set(row) for row in rows] == [True] * 4 + [False]
+        assert [set(row) >= METRICS for row in rows] == [True] * 4 + [False]
         assert callback.metrics.items() <= rows[3].items()
     assert_untouched(trainer.model)
     assert not {"log", "compute_loss", "training_step"} & (set(vars(trainer)) - attributes)
