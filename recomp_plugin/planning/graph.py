@@ -136,7 +136,11 @@ class Layer:
                 mask = sum(1 << at for at, value in enumerate(copies) if value.overwritten)
                 action = NARROW if op.kind is Kind.WIDEN else REPLAY | mask << SNAPSHOT_SHIFT
                 actions[self.call.operations[index].position] = action
-            self._programs[choice, default] = Program(self.call.path, actions, default)
+            hooked = [self.call.has_hooks] * (len(actions) + 1)
+            for save, value in zip(self.call.saves, self.graph.saves, strict=True):
+                hooked[save.position] |= self.graph.values[value].producer in choice
+            program = Program(self.call.path, actions, default, hooked=hooked)
+            self._programs[choice, default] = program
         return self._programs[choice, default]
 
 

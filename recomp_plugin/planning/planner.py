@@ -31,7 +31,7 @@ def segment_length(layers: int) -> int:
     return max(1, math.isqrt(layers - 1) + 1) if layers else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decision:
     """A plan for one shape, with its predicted course."""
 
@@ -52,6 +52,12 @@ class Decision:
         if not self.loss_in_blocks and not any(self.choices):
             return self.profile
         return self.planner.plain(self.costs, self.room).profile
+
+    @cached_property
+    def input_limits(self) -> list[float]:
+        """The bytes of each layer's inputs, beyond which a step has outgrown this plan."""
+        inputs = [layer.call.input_size for layer in self.planner.layers]
+        return list((self.costs.sizes[inputs] * (1 + self.room.margin)).tolist())
 
     @cached_property
     def kept_bytes(self) -> int:

@@ -24,6 +24,14 @@ class Program:
     default: int = 0
     # Whether the next layer may drop this one's output, as within a ``sqrt`` segment.
     seals: bool = False
+    # Before each operator and after the last: whether autograd saves a dropped value there.
+    hooked: Sequence[bool] = (True,)
+
+    @cached_property
+    def quiet(self) -> list[Hashable]:
+        """The path, with None wherever something is to be done, and None after its end."""
+        steps = zip(self.path, self.actions, self.hooked, self.hooked[1:], strict=False)
+        return [None if action or on != then else op for op, action, on, then in steps] + [None]
 
     @cached_property
     def is_bare(self) -> bool:

@@ -87,6 +87,8 @@ class Save:
     """One tensor that autograd saved inside a layer."""
 
     version: int
+    # How many operators the layer had run by then.
+    position: int = 0
     unpacked: list[float] = field(default_factory=list)
     released: float = NEVER
 
@@ -106,6 +108,8 @@ class Call:
     input_size: int = -1
     # Which of the step's forwards it belongs to.
     forward: int = 0
+    # Whether it has saved-tensor hooks of its own, under which ours cannot be switched.
+    has_hooks: bool = False
 
     @property
     def is_unread(self) -> bool:

@@ -146,24 +146,29 @@ class Engine:
             return wrapper.forward(*args, **kwargs)
         if wrapper.enters_compiler:
             self.compiled.notice(wrapper)
+        if self._depth:
+            return self._run_in_scope(wrapper, args, kwargs)
         with self.scope():
-            step = self._join_step(wrapper.name, args, kwargs)
-            if isinstance(step, CompiledStep) and not self._model_depth:
-                step.begin_forward(wrapper, args, kwargs)
-            self._model_depth += 1
-            self.in_layer = wrapper.is_layer
-            try:
-                if wrapper.is_layer:
-                    return step.run_layer(wrapper, args, kwargs)
-                result = wrapper.forward(*args, **kwargs)
-            finally:
-                self.in_layer = False
-                self._model_depth -= 1
-            if not self._model_depth:
-                step.mark(result)
-                storages = map(storage_of, tensors_within(result))
-                self._outputs = [weakref.ref(s) for s in storages if s is not None]
-            return result
+            return self._run_in_scope(wrapper, args, kwargs)
+
+    def _run_in_scope(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        step = self._join_step(wrapper.name, args, kwargs)
+        if not self._model_depth and isinstance(step, CompiledStep):
+            step.begin_forward(wrapper, args, kwargs)
+        self._model_depth += 1
+        self.in_layer = wrapper.is_layer
+        try:
+            if wrapper.is_layer:
+                return step.run_layer(wrapper, args, kwargs)
+            result = wrapper.forward(*args, **kwargs)
+        finally:
+            self.in_layer = False
+            self._model_depth -= 1
+        if not self._model_depth:
+            step.mark(result)
+            storages = map(storage_of, tensors_within(result))
+            self._outputs = [weakref.ref(s) for s in storages if s is not None]
+        return result
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step

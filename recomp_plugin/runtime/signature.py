@@ -11,6 +11,7 @@ from torch import Tensor
 # Longer lists hold one item per example, so their length is no part of the form.
 _LONGEST_LIST = 8
 _DEEPEST = 4
+_SCALARS = (int, float, str)
 
 
 class Signature(NamedTuple):
@@ -23,30 +24,37 @@ def signature_of(args: Any, kwargs: Any) -> Signature:
     form: list[Hashable] = []
     dims: list[int] = []
     size = 0
-    for item in _leaves((*args, *kwargs.values()), _DEEPEST):
+    for item in _leaves((*args, *kwargs.values()), _DEEPEST, []):
         if isinstance(item, Tensor):
             shape = () if item.is_nested else item.shape
             form += item.dtype, len(shape), item.requires_grad
+            count = item.numel()
             # A jagged or data-dependent dimension is symbolic, and counts as none.
-            dims += (n if type(n) is int else 1 for n in shape)
-            size += item.numel() * item.itemsize
-        elif item is None or item is True or item is False:
+            dims += shape if type(count) is int else (n if type(n) is int else 1 for n in shape)
+            size += count * item.itemsize
+        else:
             form.append(item)
     return Signature(tuple(form), tuple(dims), size)
 
 
 def tensors_within(result: Any) -> Iterator[Tensor]:
-    return (item for item in _leaves((result,), _DEEPEST) if isinstance(item, Tensor))
+    return (item for item in _leaves((result,), _DEEPEST, []) if isinstance(item, Tensor))
 
 
-def _leaves(items: Any, depth: int) -> Iterator[Any]:
+def _leaves(items: Any, depth: int, found: list[Any]) -> list[Any]:
+    """Add the tensors, flags and Nones within ``items`` to ``found``."""
     for item in items:
-        if item is None or isinstance(item, Tensor | bool) or not depth:
-            yield item
-        elif isinstance(item, tuple | list):
-            yield from _leaves(item[:_LONGEST_LIST] if isinstance(item, list) else item, depth - 1)
+        if item is None or item is True or item is False or isinstance(item, Tensor):
+            found.append(item)
+        elif not depth or type(item) in _SCALARS:
+            continue
+        elif isinstance(item, tuple):
+            _leaves(item, depth - 1, found)
+        elif isinstance(item, list):
+            _leaves(item[:_LONGEST_LIST], depth - 1, found)
         elif isinstance(item, Mapping):
-            yield from _leaves(item.values(), depth - 1)
+            _leaves(item.values(), depth - 1, found)
         elif dataclasses.is_dataclass(item) and not isinstance(item, type):
             members = (getattr(item, field.name, None) for field in dataclasses.fields(item))
-            yield from _leaves(members, depth - 1)
+            _leaves(members, depth - 1, found)
+    return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 _HEAD_NODES = 6
 # With no budget, a learning step takes the loss in blocks if it needs this share of the device.
 _LARGE_HEAD = 0.1
+_LEANEST = {"none": BARE, "sqrt": SEGMENT}
 
 
 class _Token:
@@ -65,7 +65,7 @@ class Step:
         # For a learning step, its own course, which is not the plan's.
         self.ran: Decision | None = None
         self.level_at_turn = self.gradients_at_turn = 0
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._calls = 0
         self._tokens: list[weakref.ref[_Token]] = []
         self._token: _Token | None = None
@@ -111,7 +111,7 @@ class Step:
             self._watch_loss(False)
             if self.tracer is not None:
                 self.tracer.exit_scope()
-            self.tape.values.clear()
+            self.tape.end_forward()
             self.engine.meter.sample()
             self._token = None
 
@@ -153,7 +153,8 @@ class Step:
     def mark(self, result: Any) -> None:
         """Plant this forward's token at ``result``."""
         token = self._token
-        for node in {tensor.grad_fn for tensor in tensors_within(result)}:
+        for tensor in (result,) if type(result) is Tensor else tensors_within(result):
+            node = tensor.grad_fn
             if node is not None and token is not None:
                 node.register_prehook(token)
 
@@ -161,8 +162,8 @@ class Step:
         signature = signature_of(args, kwargs)
         if self.advice is None:
             self._take_advice(wrapper, signature)
-        key = wrapper.name, self._counts[wrapper.name]
-        self._counts[wrapper.name] += 1
+        key = wrapper.name, self._counts.get(wrapper.name, 0)
+        self._counts[wrapper.name] = key[1] + 1
         chained = self._calls % self.engine.segment != 0
         self._calls += 1
         program = self._program(key, signature)
@@ -190,6 +191,7 @@ class Step:
         self.form = name, entry.form, wrapper.name, layer.form, modes
         self.dims = entry.dims + layer.dims
         self.advice = self.engine.advise(self)
+        self.engine.meter.focus(self.advice.decision)
         if self.tracer is not None and not self.advice.trace:
             self.tracer.close()
             self.tracer = None
@@ -197,7 +199,7 @@ class Step:
 
     def _program(self, key: tuple[str, int], signature: Signature) -> Program:
         options, decision = self.engine.options, self.advice and self.advice.decision
-        leanest = {"none": BARE, "sqrt": SEGMENT}.get(options.policy, LEANEST)
+        leanest = _LEANEST.get(options.policy, LEANEST)
         if not decision:
             return leanest
         index = decision.planner.call_indices.get(key)
@@ -207,8 +209,7 @@ class Step:
         if index is None:
             return leanest
         layer, choice = decision.planner.layers[index], decision.choices[index]
-        expected = decision.costs.sizes[layer.call.input_size] * (1 + decision.room.margin)
-        if signature.form != layer.call.form or signature.size > expected:
+        if signature.form != layer.call.form or signature.size > decision.input_limits[index]:
             self._outgrow()
         if leanest is not LEANEST or (self.outgrown and self.engine.is_constrained(decision)):
             return leanest
@@ -217,6 +218,7 @@ class Step:
 
     def _outgrow(self) -> None:
         self.departed = self.outgrown = True
+        self.engine.meter.focus(None)
         self._watch_loss(True)
 
     @contextmanager
@@ -225,8 +227,8 @@ class Step:
             yield
             return
         meter, self.reached = self.engine.meter, False
-        self.tape.values.clear()
-        self.level_at_turn = meter.level()
+        self.tape.end_forward()
+        self.level_at_turn = meter.turn()
         self.gradients_at_turn = self.engine.statics.gradients_present()
         with ExitStack() as stack:
             if self.tracer is not None:

@@ -13,6 +13,8 @@ from recomp_plugin.tape.internals import C
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
+_SMALLEST = 5e-324
+
 
 def _flag(name: str) -> Setting:
     write = getattr(C, f"_set_{name}")
@@ -30,9 +32,9 @@ def _set_deterministic(on: bool) -> None:
     C._set_deterministic_algorithms(on, warn_only=C._get_deterministic_algorithms_warn_only())
 
 
-def _flushes_denormals(smallest: float = 5e-324) -> bool:
+def _flushes_denormals() -> bool:
     # Torch has no getter, but the processor's flag governs Python's floats too.
-    return smallest * 2 == 0
+    return _SMALLEST * 2 == 0
 
 
 # The thread count decides how reductions split, the default dtype what factories return, and
@@ -43,6 +45,7 @@ EVERY_OPERATOR: tuple[Setting, ...] = (
     (_flushes_denormals, torch.set_flush_denormal),
     _flag("mkldnn_enabled"),
 )
+_dtype, _threads, _, _uses_onednn = (read for read, _ in EVERY_OPERATOR)
 # These choose the kernel, or its precision, for matmuls, convolutions and fused attention.
 HEAVY_OPERATORS: tuple[Setting, ...] = (
     *EVERY_OPERATOR,
@@ -61,6 +64,8 @@ HEAVY_OPERATORS: tuple[Setting, ...] = (
 
 
 def read_settings(settings: tuple[Setting, ...]) -> list[Any]:
+    if settings is EVERY_OPERATOR:  # Spelt out, since it is read twice for every replay.
+        return [_dtype(), _threads(), _SMALLEST * 2 == 0, _uses_onednn()]
     return [read() for read, _ in settings]
 
 

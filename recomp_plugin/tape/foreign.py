@@ -14,7 +14,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, UntypedStorage
+import torch.nn.functional as F
+from torch import Tensor, UntypedStorage, nn
 
 from recomp_plugin.tape.internals import C, Interposer, never_compile
 from recomp_plugin.tape.storage import storage_of
@@ -31,6 +32,8 @@ class Listener(Protocol):
     def expose(self, memory: Tensor | UntypedStorage) -> None: ...
 
     def pause_hooks(self, paused: bool) -> None: ...
+
+    def run_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
 class Guarded(Protocol):
@@ -115,7 +118,22 @@ def _toggling_hooks(paused: bool) -> Callable[[Any], Any]:
     return build
 
 
+def _linear(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's own linear layer writes nothing, so the recorder may look away while it runs."""
+
+    @functools.wraps(original)
+    def forward(self: nn.Linear, input: Tensor) -> Any:
+        listener = None if torch.compiler.is_compiling() else current.listener
+        if listener is None or type(self) is not nn.Linear or F.linear is not C._nn.linear:
+            return original(self, input)
+        return listener.run_linear(input, self.weight, self.bias)
+
+    is_torchs_own = getattr(original, "__globals__", None) is vars(nn.modules.linear)
+    return forward if is_torchs_own else original
+
+
 WATCH = Interposer(
+    (nn.Linear, "forward", _linear),
     (_BASE, "apply", _function_apply),
     (Tensor, "data_ptr", _exposing),
     (UntypedStorage, "data_ptr", _exposing),

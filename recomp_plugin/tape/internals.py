@@ -25,6 +25,23 @@ def never_compile(function: F, *, callees: bool = True) -> F:
     return function
 
 
+def _keys_above_a_mode() -> Any:
+    """Autograd's, autocast's and vmap's: under vmap a mask could not be drawn again."""
+    nothing = C.DispatchKeySet(C.DispatchKey.Undefined)
+    with (
+        C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), nothing),
+        C._AutoDispatchBelowADInplaceOrView(),
+        C._DisableAutocast(),
+    ):
+        keys = C._dispatch_tls_local_exclude_set()
+    for name in ("VmapMode", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"):
+        keys = keys | C.DispatchKeySet(C._dispatch_key_parse(name))
+    return keys
+
+
+ABOVE_A_MODE = _keys_above_a_mode()
+
+
 class Mode(TorchDispatchMode):
     """A dispatch mode that sits below the user's own, so it sees the operators that really run.
 
@@ -47,12 +64,18 @@ class Mode(TorchDispatchMode):
         return True
 
     def start(self) -> None:
+        if not C._len_torch_dispatch_stack():
+            C._push_on_torch_dispatch_stack(self)
+            return
         above = [C._pop_torch_dispatch_stack(None) for _ in range(_user_modes())]
         for mode in (self, *reversed(above)):
             C._push_on_torch_dispatch_stack(mode)
 
     def stop(self) -> bool:
         """Take this mode off the stack; return whether it was there."""
+        if C._len_torch_dispatch_stack() == 1 and C._get_dispatch_stack_at(0) is self:
+            C._pop_torch_dispatch_stack(None)
+            return True
         modes = [C._pop_torch_dispatch_stack(None) for _ in range(_user_modes())]
         for mode in reversed(modes):
             if mode is not self:

@@ -16,7 +16,10 @@ from torch import Tensor
 
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape import ambient
+from recomp_plugin.tape.internals import C
 from recomp_plugin.tape.storage import covers_storage
+
+aten = torch.ops.aten
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,6 +69,23 @@ _TWINS = _names("add sub mul div neg relu masked_fill tanh")
 _HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
 
+# The commonest operators, by the bindings that reach the same overload without reading a schema.
+_BINDINGS = {
+    aten.t.default: C.TensorBase.t,
+    aten.view.default: C.TensorBase.view,
+    aten.transpose.int: C.TensorBase.transpose,
+    aten.unsqueeze.default: C.TensorBase.unsqueeze,
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.mul.Tensor: torch.mul,
+    aten.add.Tensor: torch.add,
+    aten.neg.default: torch.neg,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.cat.default: torch.cat,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.silu.default: C._nn.silu,
+}
+
 # FLOPs per element. Drawing is priced by its time, which is far above its arithmetic on a CPU.
 _NORM_FLOPS = _ACTIVATION_FLOPS = 8
 _SOFTMAX_FLOPS = 5
@@ -80,7 +100,7 @@ class Operator:
         self.func = func
         schema = getattr(func, "_schema", None)
         # The bound C++ callable, which spares a Python frame per call.
-        self.call = func if schema is None else func._op
+        self.call = func if schema is None else _BINDINGS.get(func, func._op)
         full_name = func.name() if schema is None else schema.name
         namespace, _, self.name = full_name.rpartition("::")
         arguments = [] if schema is None else schema.arguments
@@ -95,6 +115,7 @@ class Operator:
         )
         # It changes no byte, but advances the version by which anchors are checked.
         self.reshapes = self.is_view and reshapes
+        self.only_views = self.is_view and not reshapes
         self.foreign = namespace not in _HONEST_NAMESPACES
         # ``custom_op`` advances the versions of what it will write before a mode sees the call.
         self.counts_early = self.foreign and bool(written) and _counts_versions(func)
@@ -121,9 +142,8 @@ class Operator:
         self.pin = self._why_pinned(declares_writes)
         self.twin = None
         if base in _TWINS and not written:
-            self.twin = getattr(
-                getattr(torch.ops.aten, base + "_"), func._overloadname or "default", None
-            )
+            twin = getattr(getattr(aten, base + "_"), func._overloadname or "default", None)
+            self.twin = twin and twin._op
 
     def _why_pinned(self, declares_writes: bool) -> str:
         if not self.base:
@@ -203,11 +223,11 @@ def _is_written(argument: Any) -> bool:
 
 
 def _counts_versions(func: Any) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView"))
+    return bool(C._dispatch_has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView"))
 
 
 def _is_pointwise(base: str) -> bool:
-    packet = getattr(torch.ops.aten, base, None)
+    packet = getattr(aten, base, None)
     return packet is not None and any(
         torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
     )

@@ -9,14 +9,15 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from recomp_plugin.planning.program import NARROW, REPLAY, SNAPSHOT_SHIFT, Program
 from recomp_plugin.tape import ambient, foreign, narrow
+from recomp_plugin.tape.hooks import UNPACK, Hooks
 from recomp_plugin.tape.internals import C, Mode, never_compile, unrecorded
 from recomp_plugin.tape.operators import OPERATORS, Operator, is_weight, operator, tensors_in
 from recomp_plugin.tape.storage import (
@@ -33,7 +34,8 @@ from recomp_plugin.tape.tape import Dropped, Kept, Tape, Wrapped
 from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Site, Value
 
 _NO_KWARGS: dict[str, Any] = {}
-_UNPACK = methodcaller("unpack")
+linear: Callable[..., Tensor] = C._nn.linear
+_next_sequence_nr = C._autograd._get_sequence_nr
 
 
 class Unreplayable(Exception):
@@ -54,23 +56,23 @@ class Recorder(Mode):
         self.departed = False
         self.lost = False
         self.function_depth = 0
-        self._path, self._actions = program.path, program.actions
-        self._hooked = False
+        self._path, self._actions, self._quiet = program.path, program.actions, program.quiet
+        # Whether hooks are on only where the program drops a saved value.
+        self._follows_hooks = True
         self._stream = ambient.current_stream() if torch.cuda.is_initialized() else None
 
     def begin(self) -> foreign.Listener | None:
         """Start recording, and return what ``end`` needs."""
         outer, foreign.current.listener = foreign.current.listener, self
         foreign.guard(self.tape)
-        foreign.WATCH.acquire()
-        self.pause_hooks(False)
+        self.tape.watch(True)
+        self.hooks = Hooks(self.pack, self.program.hooked[0] or not self._follows_hooks)
         self.start()
         return outer
 
     def end(self, outer: foreign.Listener | None) -> None:
         self.stop()
-        self.pause_hooks(True)
-        foreign.WATCH.release()
+        self.hooks.close()
         foreign.current.listener = outer
         self.tape.forget_dead_values()
 
@@ -91,15 +93,21 @@ class Recorder(Mode):
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # The subclass runs first; its plain operators come back here.
         op = OPERATORS.get(id(func)) or operator(func)
-        kwargs = kwargs or _NO_KWARGS
-        if op.is_view:
-            if op.reshapes:
-                self.tape.before_reshape(args[0])
+        if not op.only_views:
+            if self._quiet[self.position] is not op or op.writes:
+                return self._attend(op, args, kwargs or _NO_KWARGS)
+            self.position += 1
+        return op.call(*args, **kwargs) if kwargs else op.call(*args)
+
+    def _attend(self, op: Operator, args: Any, kwargs: Any) -> Any:
+        if op.reshapes:
+            self.tape.before_reshape(args[0])
             return op.call(*args, **kwargs)
         position = self.position
         if position < len(self._path) and self._path[position] is op:
             self.position = position + 1
             action = self._actions[position]
+            self._switch_hooks(position)
         else:
             action = self._find_way_back(op)
         if action and not op.pin and not self.function_depth:
@@ -108,10 +116,39 @@ class Recorder(Mode):
             self._before_operator_writes(op, args, kwargs)
         return op.call(*args, **kwargs)
 
+    def _switch_hooks(self, position: int) -> None:
+        hooked = self.program.hooked
+        if hooked[position] != hooked[position + 1] and self._follows_hooks:
+            self.hooks.want(hooked[position + 1])
+
+    def run_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A matmul that is kept needs no watching, and comes with three views that each cost."""
+        position = self.position
+        op: Any = self._path[position] if position < len(self._path) else None
+        if (
+            op is None
+            or self._actions[position]
+            or op.base != ("mm" if bias is None else "addmm")
+            or type(input) is not Tensor
+            or type(weight) is not Parameter
+            or C._has_torch_function_unary(bias)
+            or C._len_torch_dispatch_stack() != 1
+            or C._get_dispatch_stack_at(0) is not self
+        ):
+            return linear(input, weight, bias)
+        C._pop_torch_dispatch_stack(None)
+        try:
+            return linear(input, weight, bias)
+        finally:
+            C._push_on_torch_dispatch_stack(self)
+            self.position = position + 1
+            self._switch_hooks(position)
+
     def _find_way_back(self, op: Operator) -> int:
         if not self._path:
             return self.program.default
         self.departed = True
+        self._hook_everything()
         position = self.program.rejoin(op, self.position)
         if position is None:
             self.lost = True
@@ -283,11 +320,17 @@ class Recorder(Mode):
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) not in ORDINARY:
             return self._pack_subclass(tensor)
-        value = None
-        if is_plain(tensor) and (self._stream is None or self._on_stream()):
+        try:
             value = self._dropped_here(tensor, tensor.untyped_storage())
-        if value is not None or tensor.grad_fn is not None:
-            # Holding an operator's own output would tie a cycle through its node.
+        except RuntimeError:  # It has no storage.
+            value = None
+        if value is not None and not (is_plain(tensor) and self._on_stream()):
+            value = None
+        # Holding an operator's own output would tie a cycle through its node, which is the newest.
+        if value is not None or (
+            (node := tensor.grad_fn) is not None
+            and (self.function_depth or node._sequence_nr() + 1 >= _next_sequence_nr())
+        ):
             with C._DisableTorchDispatch():
                 tensor = tensor.detach()
                 if value is not None and not self.function_depth:
@@ -303,16 +346,17 @@ class Recorder(Mode):
         return Kept(tensor, self.site, self.tape if self.function_depth else None)
 
     def pause_hooks(self, paused: bool) -> None:
-        if paused and self._hooked:
-            C._autograd._pop_saved_tensors_default_hooks()
-        elif not paused and not self._hooked:
-            C._autograd._push_saved_tensors_default_hooks(self.pack, _UNPACK)
-        self._hooked = not paused
+        self.hooks.pause(paused)
+
+    def _hook_everything(self) -> None:
+        self._follows_hooks = False
+        self.hooks.want(True)
 
     def run_function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A custom function may write all that it is given, and nothing it makes is replayed."""
         tensors = list(tensors_in((args, kwargs)))
         self.note_hidden_writes([t for t in tensors if not is_weight(t)])
+        self._hook_everything()
         self.function_depth += 1
         try:
             if function.__module__.startswith("torch.") or not any(map(_has_identity, tensors)):
@@ -325,8 +369,7 @@ class Recorder(Mode):
         self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Through any hook, backward would get a parameter without its attributes or ``grad``."""
-        innermost = C._autograd._top_saved_tensors_default_hooks(True)
-        if innermost is None or innermost[0] != self.pack:
+        if not self.hooks.are_innermost:
             return apply(*args, **kwargs)
         self.pause_hooks(True)
         try:
@@ -338,7 +381,7 @@ class Recorder(Mode):
             if node is not None and isinstance(node, function._backward_cls):
                 for saved in node._raw_saved_tensors:
                     if saved.data is not None and not _has_identity(saved.data):
-                        saved.register_hooks(self.pack, _UNPACK)
+                        saved.register_hooks(self.pack, UNPACK)
         return result
 
     @never_compile
@@ -361,7 +404,7 @@ class Recorder(Mode):
 def _has_identity(tensor: Tensor) -> bool:
     if has_own_dispatch(type(tensor)):
         return False
-    return isinstance(tensor, torch.nn.Parameter) or (type(tensor) is Tensor and bool(vars(tensor)))
+    return isinstance(tensor, Parameter) or (type(tensor) is Tensor and bool(vars(tensor)))
 
 
 def can_overwrite(first: Any, result: Tensor) -> bool:

@@ -134,6 +134,7 @@ def _recorded() -> Iterator[None]:
         yield
     finally:
         recorder.end(outer)
+        recorder.tape.close()
 
 
 def _contexts(level: str) -> tuple[Any, Any]:

@@ -11,16 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from recomp_plugin.tape import foreign, internals
-from recomp_plugin.tape.internals import C
+from recomp_plugin.tape.internals import ABOVE_A_MODE, C
 from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view, view_storage
 from recomp_plugin.tape.values import Anchor, Recipe, Site, Value, rebuild
-
-# A backward under vmap, as for a Jacobian, would refuse to draw a mask again.
-_BATCHING = (
-    C.DispatchKeySet(C._dispatch_key_parse("VmapMode"))
-    | C.DispatchKeySet(C.DispatchKey.FuncTorchDynamicLayerFrontMode)
-    | C.DispatchKeySet(C.DispatchKey.FuncTorchDynamicLayerBackMode)
-)
 
 
 class Stopwatch(Protocol):
@@ -60,10 +53,21 @@ class Tape:
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self._retained: list[weakref.ref[Value]] = []
         self._retained_site: Site | None = None
+        self._watches = False
+
+    def watch(self, wanted: bool) -> None:
+        """Held from layer to layer, since each patch of ``Tensor`` empties Python's caches."""
+        if wanted != self._watches:
+            self._watches = wanted
+            (foreign.WATCH.acquire if wanted else foreign.WATCH.release)()
+
+    def end_forward(self) -> None:
+        self.values.clear()
+        self.watch(False)
 
     def close(self) -> None:
         """The step is over. Saved tensors that remain can still be rebuilt."""
-        self.values.clear()
+        self.end_forward()
         self.stopwatch = None
         foreign.unguard(self)
 
@@ -117,8 +121,7 @@ class Tape:
         stopwatch = self.stopwatch
         if stopwatch is not None:
             stopwatch.start_rebuild()
-        with C._ExcludeDispatchKeyGuard(_BATCHING):
-            rebuild(value, retained, self.run)
+        rebuild(value, retained, self.run)
         if stopwatch is not None:
             stopwatch.stop_rebuild()
         assert value.data is not None
@@ -202,13 +205,13 @@ class Dropped:
         value = self.value
         if self.ghost._version != self.version:
             raise _modified(value.site, self.geometry[1], self.ghost._version, self.version)
-        modes = internals.stop_own_modes() if C._len_torch_dispatch_stack() else ()
+        watched = C._len_torch_dispatch_stack() or C._is_torch_function_mode_enabled()
+        data = value.data
+        if data is not None and not watched and value.pinned is None and value.original() is None:
+            return view(data, self.geometry)
+        modes = internals.stop_own_modes() if watched else ()
         try:
-            with (
-                C._AutoDispatchBelowADInplaceOrView(),
-                C._DisableAutocast(),
-                C.DisableTorchFunction(),
-            ):
+            with C._ExcludeDispatchKeyGuard(ABOVE_A_MODE), C.DisableTorchFunction():
                 storage = value.original() if value.pinned is None else value.pinned
                 if storage is not None:
                     return view_storage(storage, self.geometry)

@@ -128,6 +128,7 @@ class Tracer(Mode):
         self.ledger.close()
         self.tape.run = Recipe.run
         composites.SHIELD.release(self)
+        self.tape.watch(False)
         foreign.unguard(self.tape)
 
     def _fill_seconds(self) -> None:
@@ -286,6 +287,7 @@ class Tracer(Mode):
             reusable=not pin and op.twin is not None and can_overwrite(args[0], result),
         )
         layer.call.path.append(op)
+        layer.call.has_hooks |= not layer.hooks.are_innermost
         layer.call.operations.append(operation)
         if not pin and op.draws(args):
             self._note_draw(layer, operation, op, generator_for(args, kwargs), outputs[-1])
@@ -359,6 +361,7 @@ class _TracedLayer(Recorder):
         super().__init__(tracer.tape, call.key[0], program, chained)
         self.tracer = tracer
         self.call = call
+        self._follows_hooks = False
 
     def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
         if op.base == "_grouped_mm" and _leaves_rows_unwritten(*args[:3]):
@@ -382,7 +385,7 @@ class _TracedLayer(Recorder):
                 packed.tensor = packed.tensor.detach()  # Not to count as a natural holder.
         if entry is None or isinstance(packed, Wrapped):
             return packed
-        self.call.saves.append(Save(entry.version))
+        self.call.saves.append(Save(entry.version, len(self.call.path)))
         return _TracedSave(packed, self.call.saves[-1], self.tracer.ledger)
 
     @never_compile

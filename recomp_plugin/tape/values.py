@@ -35,6 +35,7 @@ from recomp_plugin.tape.storage import (
 )
 
 _sequence = itertools.count()
+_ORDER, _VALUE = attrgetter("order"), attrgetter("value")
 
 
 class Site:
@@ -202,7 +203,7 @@ class Recipe:
         """Call the operator again. With ``consume``, it may overwrite an input's last use."""
         operator, call = self.operator, self.call
         resolve = self._resolve
-        args = [resolve(item) for item in self.args]
+        args = list(map(resolve, self.args))
         kwargs = self.kwargs and {key: resolve(item) for key, item in self.kwargs.items()}
         if self.reusable or (operator.in_place and type(self.args[0]) is Read):
             first = self.args[0]
@@ -234,11 +235,13 @@ def rebuild(
     ``retained`` for the caller to clear.
     """
     recipes = _missing(target)
-    passing: Counter[Value] = Counter()
-    if retained is not None or recipes[-1].site is not target.site:
-        passing.update(read.value for recipe in recipes for read in recipe.reads)
+    if retained is None and recipes[-1].site is target.site:
+        while recipes:
+            _settle(_replay(recipes.pop(), True, run))
+        return
+    passing = Counter(read.value for recipe in recipes for read in recipe.reads)
     while recipes:
-        _replay(recipes.pop(), target, retained, passing, run)
+        _replay_in_passing(recipes.pop(), target, retained, passing, run)
 
 
 def _missing(target: Value) -> list[Recipe]:
@@ -252,8 +255,8 @@ def _missing(target: Value) -> list[Recipe]:
             if value.digest is not None and _adopt_original(value):
                 continue
             found.add(recipe)
-            stack += [read.value for read in recipe.reads]
-    return sorted(found, key=attrgetter("order"), reverse=True)
+            stack += map(_VALUE, recipe.reads)
+    return sorted(found, key=_ORDER, reverse=True)
 
 
 def _adopt_original(value: Value) -> bool:
@@ -266,6 +269,29 @@ def _adopt_original(value: Value) -> bool:
 
 
 def _replay(
+    recipe: Recipe, consume: bool, run: Callable[[Recipe, bool], Any]
+) -> list[tuple[Value, Tensor]]:
+    """Run ``recipe``, and pair the values that still lack their data with its results."""
+    results, pairs = run(recipe, consume), []
+    for index, reference in recipe.outputs:
+        value = reference()
+        if value is not None and value.data is None:
+            data = results[index]
+            if value.digest is not None and fingerprint(data.untyped_storage()) != value.digest:
+                raise recipe.site.error(
+                    f"{recipe.operator.name} gave other bits than in forward, so one of its "
+                    "inputs was modified between forward and backward, or it is not deterministic"
+                )
+            pairs.append((value, data))
+    return pairs
+
+
+def _settle(pairs: list[tuple[Value, Tensor]]) -> None:
+    for value, data in pairs:
+        value.data, value.recipe = data, None
+
+
+def _replay_in_passing(
     recipe: Recipe,
     target: Value,
     retained: list[weakref.ref[Value]] | None,
@@ -273,21 +299,11 @@ def _replay(
     run: Callable[[Recipe, bool], Any],
 ) -> None:
     at_home = recipe.site is target.site
-    results = run(recipe, at_home and retained is None)
-    for index, reference in recipe.outputs:
-        value = reference()
-        if value is None or value.data is not None:
-            continue
-        data = results[index]
-        if value.digest is not None and fingerprint(data.untyped_storage()) != value.digest:
-            raise recipe.site.error(
-                f"{recipe.operator.name} gave other bits than in forward, so one of its inputs "
-                "was modified between forward and backward, or it is not deterministic"
-            )
+    for value, data in _replay(recipe, at_home and retained is None, run):
         if value.boundary or (at_home and value.saved) or passing[value] or not passing:
             value.data = data
         if retained is not None:
-            retained.append(reference)
+            retained.append(weakref.ref(value))
         elif at_home or value.boundary:
             value.data, value.recipe = data, None
     for read in recipe.reads if passing else ():

@@ -149,6 +149,7 @@ def torch_state():
     """What the plugin changes in torch while it works, and must put back."""
     owners = (
         torch.Tensor,
+        nn.Linear,
         torch.UntypedStorage,
         torch.autograd,
         torch.autograd.function._SingleLevelFunction,

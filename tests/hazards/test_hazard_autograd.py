@@ -205,6 +205,9 @@ def test_threads_that_share_a_model():
             other = pool.submit(mean_square, model, step + 9).result()
         return other + mean_square(model, step)
 
+    # Backward's order follows each thread's count of nodes, so this thread's must lead in all runs.
+    for _ in range(20):
+        mean_square(Stack(), 0)
     check(Stack, ("selective", "full", "sqrt"), loss=loss)
 
 
