@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.graph import NOTHING, Choice, Graph
@@ -70,6 +71,7 @@ class Ladder:
     def __init__(self, trace: Trace, options: Options) -> None:
         policy = "full" if options.policy == "sqrt" else options.policy
         self.planner = Planner(trace, replace(options, policy=policy))
+        self.planner.has_learning_steps = False
         self.names: Collection[str] = dict.fromkeys(call.key[0] for call in trace.calls)
         self._options = options
         self._choices: dict[tuple[Graph, str], Choice] = {}
@@ -88,7 +90,7 @@ class Ladder:
         return fixed(True) if blocks and not decision.fits else decision
 
     def climb(self, floor: Mapping[str, str], costs: Costs, room: Room) -> dict[str, str]:
-        """The lowest rung from ``floor`` up that fits, or the highest if none does."""
+        """The lowest rung from ``floor`` up that fits, or the one that comes nearest."""
         top = LEVELS.index(leanest_level(self._options))
         moves = [(name, level) for level in LEVELS[1 : top + 1] for name in self.names]
         graphs = {layer.call.key[0]: layer.graph for layer in self.planner.layers}
@@ -101,10 +103,17 @@ class Ladder:
                     levels[name] = level
             return levels
 
-        def fits(count: int) -> bool:
-            return self.decide(rung(count), costs, room).fits
+        @cache
+        def excess(count: int) -> float:
+            return self.decide(rung(count), costs, room).profile.excess
 
-        return rung(0 if fits(0) else bisect.bisect_left(range(len(moves)), True, key=fits))
+        # A higher level can have a higher peak, where rebuilds meet gradients that are held.
+        landings = range(0, len(moves) + 1, max(1, len(self.names)))
+        high = next((count for count in landings if excess(count) <= 0), None)
+        if high is None:
+            return rung(min(landings, key=excess))
+        low = max(0, high - len(self.names))
+        return rung(bisect.bisect_left(range(high), True, low, key=lambda at: excess(at) <= 0))
 
     def _choice(self, graph: Graph, level: str) -> Choice:
         if level == NONE:

@@ -24,6 +24,8 @@ _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
 # Shortages within this share of the peak of each other may share a plan.
 _LIKE = 0.01
+# Host time in nanoseconds: of watching one operator with its views, and of a loss's blocks.
+_WATCHING, _BLOCKS = 15e3, 3e6
 
 
 def segment_length(layers: int) -> int:
@@ -103,29 +105,34 @@ class Planner:
         self.segment = (
             (segment or segment_length(len(self.layers))) if options.policy == "sqrt" else 1
         )
+        self.has_learning_steps = True
         self._choices: dict[tuple[str, int], Choice] = {}
-        self._by_pressure: dict[int, Sequence[Choice]] = {}
+        self._by_pressure: dict[int, tuple[Sequence[Choice], bool]] = {}
 
     def decide(self, costs: Costs, room: Room) -> Decision:
         """The plan that the options ask for. If none fits, the leanest that the policy allows."""
         preferred = self.fixed(self._preferred, False, costs, room)
         blocks = self.timeline.has_loss_blocks and self.options.policy != "none"
         if blocks and not preferred.fits:
-            # Blocks recompute nothing, so they come before any further drop.
+            # Blocks recompute nothing, so alone they are the first thing to try.
             preferred = self.fixed(self._preferred, True, costs, room)
         if preferred.fits or self.options.policy != "selective":
             return preferred
         # With padded text most shapes are new, but a like shortage calls for a like plan.
         pressure = round(preferred.profile.excess / preferred.profile.activation_peak / _LIKE)
         if pressure in self._by_pressure:
-            decision = self._decision(self._by_pressure[pressure], blocks, costs, room)
+            decision = self._decision(*self._by_pressure[pressure], costs, room)
             if -3 * _LIKE * decision.profile.activation_peak <= decision.profile.excess <= 0:
                 return decision
-        found = self._search_for(blocks, costs, room)
+        found, cost = self._search_for(blocks, costs, room)
+        if found is not None and blocks and self._is_timed(costs):
+            # A small loss head frees less than the same time spent on spans would.
+            whole, whole_cost = self._search_for(False, costs, room)
+            found = whole if whole_cost < cost + _BLOCKS else found
         if found is None:
             last = self.fixed(self.leanest, blocks, costs, room), self.learning(costs, room)
             return min(last, key=lambda decision: decision.profile.excess)
-        self._by_pressure[pressure] = found.choices
+        self._by_pressure[pressure] = found.choices, found.loss_in_blocks
         return found
 
     def hedge(self, decision: Decision, calls: Container[int]) -> Decision:
@@ -136,6 +143,9 @@ class Planner:
         ]
         hedged = self._decision(choices, decision.loss_in_blocks, decision.costs, decision.room)
         return hedged if hedged.fits else decision
+
+    def in_room(self, decision: Decision, room: Room) -> Decision:
+        return self._decision(decision.choices, decision.loss_in_blocks, decision.costs, room)
 
     def plain(self, costs: Costs, room: Room) -> Decision:
         return self.fixed(lambda _: NOTHING, False, costs, room)
@@ -198,10 +208,12 @@ class Planner:
         costs = np.maximum(1, np.rint(unit_costs[layer.costs])).tolist()
         return Prices(layer.graph, tuple(map(int, costs)), tuple(weights))
 
+    def _is_timed(self, costs: Costs) -> bool:
+        return self.options.cost == "time" and bool(costs.seconds.any())
+
     def _unit_costs(self, costs: Costs) -> Floats:
         """Each operator's cost in the search, in FLOPs or nanoseconds."""
-        timed = self.options.cost == "time" and costs.seconds.any()
-        prices = np.array(costs.seconds * 1e9 if timed else costs.flops)
+        prices = np.array(costs.seconds * 1e9 if self._is_timed(costs) else costs.flops)
         prices[self._fused] += _LAST_RESORT * prices.sum()
         return prices
 
@@ -230,12 +242,12 @@ class Planner:
             menus.append(list(dict.fromkeys((*corners, _everything(layer)))))
         return Search(self.timeline, menus)
 
-    def _search_for(self, blocks: bool, costs: Costs, room: Room) -> Decision | None:
+    def _search_for(self, blocks: bool, costs: Costs, room: Room) -> tuple[Decision | None, float]:
         """Search, check on the exact timeline, and search again with the error taken out."""
         if not self.layers:
-            return None
-        search = self.search
-        offers = search.offers(blocks, costs, self._unit_costs(costs), room)
+            return None, math.inf
+        search, watching = self.search, _WATCHING * self._is_timed(costs)
+        offers = search.offers(blocks, costs, self._unit_costs(costs), watching, room)
         best, least, allowance = None, math.inf, 0.0
         leanest = [int(offer.kept.argmin()) for offer in offers]
         for _ in range(_CORRECTIONS):
@@ -250,7 +262,7 @@ class Planner:
             if (decision.fits and settled) or (picks is leanest and not decision.fits):
                 break
             allowance = error - 1
-        return best
+        return best, least
 
 
 def _everything(layer: Layer) -> Choice:

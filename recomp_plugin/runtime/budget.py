@@ -99,7 +99,9 @@ class Budget:
         leftovers = max(planned.room.leftover_bytes, planner.timeline.survivors(costs))
         room = replace(self.room(statics, False, leftovers), activations=0.0)
         hardest = planner.learning(costs, room)
-        if self._options.policy == "attention":
+        if not planner.has_learning_steps:
+            hardest = planner.in_room(planned, replace(room, margin=planned.room.margin))
+        elif self._options.policy == "attention":
             hardest = max(hardest, planner.decide(costs, room), key=lambda d: d.profile.excess)
         for option, size in self._needs(hardest, statics).items():
             self.minimums[option] = max(self.minimums[option], size)

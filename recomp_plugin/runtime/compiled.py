@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from recomp_plugin.runtime.engine import Engine
 
 # The compiler orders, fuses and splits operators in its own way, which a dry run does not see.
-_MARGIN = 0.05
+# Inductor also keeps dead buffers to use them again: 15% was the most seen, on Llama.
+_MARGIN = 0.15
 # A margin that nothing fits.
 _ALL_THE_WAY = 1e6
 _FORMS, _SHAPES, _DECISIONS = 8, 4, 32
@@ -93,7 +94,9 @@ class Compiled:
             self.runs_unseen = compiler.is_compiled_function(vars(model).get("training_step")) or (
                 missed and not found and tags.Counts.traced > 0
             )
-            entries = (wrapper.forward for wrapper in self._wrappers if not wrapper.is_layer)
+            entries = (
+                w.forward for w in self._wrappers if compiler.eager_module(w.module) not in layers
+            )
             self.is_whole = (
                 self.runs_unseen
                 or any(compiler.eager_module(module) not in layers for module in found)

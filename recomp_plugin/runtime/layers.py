@@ -54,7 +54,7 @@ def _shapes(module: nn.Module) -> tuple[object, ...]:
 
 def _is_block(module: nn.Module) -> bool:
     """More than one of torch's own primitives, and something to train or to run through."""
-    primitive = type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    primitive = type(module).__module__.startswith("torch.nn.") and not _children(module, "")
     has_state = next(module.parameters(), None) is not None
     return is_callable(module) and has_state and not primitive
 
@@ -155,5 +155,5 @@ def whole_model(model: nn.Module) -> Named:
     return [
         (name, m)
         for name, m in model.named_modules()
-        if is_callable(m) and (not name or any(m.children()))
+        if is_callable(m) and (not name or _children(m, name))
     ]

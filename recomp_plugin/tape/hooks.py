@@ -20,10 +20,11 @@ _pop = C._autograd._pop_saved_tensors_default_hooks
 class Hooks:
     """A tensor that is saved while they are off is simply kept, and costs no Python."""
 
-    __slots__ = ("_on", "_pack", "_paused", "_wanted")
+    __slots__ = ("_below", "_on", "_pack", "_paused", "_wanted")
 
     def __init__(self, pack: Callable[[Tensor], Any], wanted: bool) -> None:
         self._pack: Callable[[Tensor], Any] | None = pack
+        self._below = _innermost(True)
         self._on = self._paused = False
         self.want(wanted)
 
@@ -36,7 +37,7 @@ class Hooks:
         """Hooks are a stack, so under the user's own the change waits for a later call."""
         self._wanted = wanted
         if wanted and not self._paused:
-            if not self._on and _innermost(True) is None:
+            if not self._on and _innermost(True) == self._below:
                 _push(self._pack, UNPACK)
                 self._on = True
         elif self._on and self.are_innermost:

@@ -109,6 +109,7 @@ class Operator:
         self.base = base
 
         written = [(i, a.name) for i, a in enumerate(arguments) if _is_written(a)]
+        self.replay = _safe_softmax if base == "_safe_softmax" else self.call
         reshapes = torch.Tag.inplace_view in tags and base not in ("resize", "resize_as", "set")
         self.is_view = namespace in ("prim", "profiler") or (
             namespace == "aten" and (func.is_view or base in _VIEWS or reshapes)
@@ -216,6 +217,15 @@ class Operator:
             )
         gathers = base in ("index", "index_select", "gather", "embedding")
         return float(max(t.numel() for t in (outputs if gathers else [*outputs, *inputs[:1]])))
+
+
+def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The operator's own bits, without its three further passes and their temporaries."""
+    result = torch.softmax(scores, dim, dtype)
+    # A row that is masked throughout comes out as NaN. Only a CPU can look without waiting.
+    if result.numel() and (not result.is_cpu or result.narrow(dim, 0, 1).isnan().any()):
+        result.masked_fill_(scores.amax(dim, keepdim=True).isneginf(), 0)
+    return result
 
 
 def _is_written(argument: Any) -> bool:

@@ -26,7 +26,7 @@ from recomp_plugin.planning.levels import LEVELS, NONE, replays
 from recomp_plugin.planning.program import LEANEST
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.internals import C, never_compile
-from recomp_plugin.tape.operators import operator, tensors_in
+from recomp_plugin.tape.operators import Operator, operator, tensors_in
 from recomp_plugin.tape.recorder import Recorder
 from recomp_plugin.tape.tape import Tape
 
@@ -126,9 +126,21 @@ def _sizes(tensor: Tensor) -> list[int]:
     return [n if isinstance(n, int) else n.node.hint or 0 for n in tensor.shape]
 
 
+class _RecorderAtLevel(Recorder):
+    """Drops what the partitioner would have been told to."""
+
+    def __init__(self, level: str) -> None:
+        super().__init__(Tape(), "a compiled layer", LEANEST)
+        self._policy = _Policy(level)
+
+    def _record(self, op: Operator, action: int, args: Any, kwargs: Any) -> Any:
+        drops = self._policy(None, op.func, *args) is CheckpointPolicy.PREFER_RECOMPUTE
+        return super()._record(op, action if drops else 0, args, kwargs)
+
+
 @contextmanager
-def _recorded() -> Iterator[None]:
-    recorder = Recorder(Tape(), "a compiled layer", LEANEST)
+def _recorded(level: str) -> Iterator[None]:
+    recorder = _RecorderAtLevel(level)
     outer = recorder.begin()
     try:
         yield
@@ -141,7 +153,7 @@ def _contexts(level: str) -> tuple[Any, Any]:
     if C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is None:
         # The backend has no partitioner and runs the graph as it is. Its checkpoint would draw
         # other random numbers and update buffers twice, so the tape takes the saved tensors.
-        return _recorded(), nullcontext()
+        return _recorded(level), nullcontext()
     return create_selective_checkpoint_contexts(_Policy(level), allow_cache_entry_mutation=True)
 
 

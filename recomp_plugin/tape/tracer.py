@@ -38,7 +38,7 @@ from recomp_plugin.tape.tape import Kept, Tape, Wrapped
 from recomp_plugin.tape.values import Recipe
 
 # Noting an operator and calling it again from Python, on top of its kernel.
-_HOST_SECONDS = 15e-6
+_HOST_SECONDS = 40e-6
 _WIDEN_FLOPS = 2
 # Below this, growth between forward and backward is the interpreter's and not a tensor's.
 _GAP_NOISE = 1 << 18
@@ -143,7 +143,7 @@ class Tracer(Mode):
         # Packing and unpacking a mask are each about one elementwise pass.
         rate = statistics.median_high(rates)
         for cost in trace.extra_costs:
-            trace.seconds[cost] = trace.flops[cost] * rate + 4 * _HOST_SECONDS
+            trace.seconds[cost] = trace.flops[cost] * rate + 2 * _HOST_SECONDS
 
     def _timed_replay(self, recipe: Recipe, consume: bool) -> Any:
         start = self._timings.now()
@@ -281,7 +281,7 @@ class Tracer(Mode):
             len(layer.call.path),
             [version for version in versions if version >= 0],
             [v for i, t in enumerate(outputs) if (v := self._produced(op, i, t, key)) >= 0],
-            scratch,
+            scratch if op.replay is op.call else [],
             pin,
             in_place=op.in_place and not blank,
             reusable=not pin and op.twin is not None and can_overwrite(args[0], result),

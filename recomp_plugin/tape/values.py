@@ -170,7 +170,7 @@ class Recipe:
     ) -> None:
         self.site = site
         self.operator = operator
-        self.call: Callable[..., Any] = operator.call
+        self.call: Callable[..., Any] = operator.replay
         self.args = args
         self.kwargs = kwargs
         self.reads = reads

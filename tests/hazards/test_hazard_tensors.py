@@ -221,3 +221,15 @@ def test_inputs_that_require_gradients():
         return model(inputs[0]).square().mean()
 
     check(Stack, loss=loss, observe=lambda _: {"input": inputs[0].grad})
+
+
+@pytest.mark.parametrize("masked_rows", [0, 5])
+def test_attention_with_rows_that_are_masked_throughout(masked_rows):
+    def attend(_, hidden):
+        mask = torch.ones(32, 32, dtype=torch.bool).tril(-masked_rows)
+        heads = hidden.unflatten(-1, (4, -1)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, mask, dropout_p=0.1)
+        return mixed.transpose(1, 2).flatten(2)
+
+    runs = check(lambda: Stack(attend))
+    assert "safe_softmax" in str(runs["selective"].plan)
