@@ -1,6 +1,6 @@
 """Small models of many architectures, unmodified, and the memory that the defaults save on each.
 
-Run `python -m benchmarks.families` for the table in docs/architectures.md.
+Run `python -m benchmarks.families` for the table in docs/families.md.
 """
 
 import contextlib

@@ -73,6 +73,8 @@ class Measured:
 
         self.peak = allocator_peak(step, trainable[0].device)
         self.state = [*(p.grad.clone() for p in trainable), torch.get_rng_state()]
+        if trainable[0].is_cuda:
+            self.state.append(torch.cuda.get_rng_state())
 
     def equals(self, other):
         return self.loss == other.loss and all(map(torch.equal, self.state, other.state))

@@ -134,3 +134,10 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(plan, tmp_path):
 def test_a_hub_name(plan):
     status, output, _ = plan(LLAMA, "--json", source="distilbert/distilgpt2")
     assert status == 0 and len(json.loads(output)["layers"]) == 6
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(plan, tmp_path, encoding):
+    saved = tmp_path / "saved.json"
+    saved.write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
+    assert plan(LLAMA, "--seq", 32, source=saved) == plan(LLAMA, "--seq", 32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,13 +96,17 @@ def _load_config(source: str) -> Any:
     path = Path(source).expanduser()
     is_local = bool(source) and path.exists()
     if is_local:
-        _check_file(path / "config.json" if path.is_dir() else path, transformers.CONFIG_MAPPING)
+        file = path / "config.json" if path.is_dir() else path
+        settings = _read_file(file, transformers.CONFIG_MAPPING)
     elif source[:1] in "/.~" or source.endswith(".json") or source.count("/") > 1:
         raise ConfigError(f"{source!r} does not exist. {_SOURCES}")
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            str(path) if is_local else source, trust_remote_code=False
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            if is_local:  # transformers reads neither a byte-order mark nor UTF-16.
+                Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
+            config = transformers.AutoConfig.from_pretrained(
+                folder if is_local else source, trust_remote_code=False
+            )
     except Exception as error:
         if is_local or not isinstance(error, OSError):
             raise ConfigError(f"The config of {source!r} is broken: {_cause(error)}.") from error
@@ -116,9 +121,9 @@ def _load_config(source: str) -> Any:
     return config
 
 
-def _check_file(file: Path, known: Any) -> None:
+def _read_file(file: Path, known: Any) -> Any:
     try:
-        settings = json.loads(file.read_text(encoding="utf-8"))
+        settings = json.loads(file.read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read {str(file)!r}: {error.strerror}. {_SOURCES}") from error
     except ValueError as error:
@@ -131,6 +136,7 @@ def _check_file(file: Path, known: Any) -> None:
             f"model_type {kind!r} in {str(file)!r} is unknown to transformers. Upgrade it, or "
             "build the model in Python and call recomp_plugin.plan_model."
         )
+    return settings
 
 
 def _build(config: Any, dtype: torch.dtype, attention: str | None) -> tuple[nn.Module, str]:

@@ -110,6 +110,8 @@ class Meter:
         if high_water > self._high_water:
             self.peak = high_water
         self._unread.append(marks)
+        if not self.step_seconds:  # The first step has no earlier one to report.
+            marks[-1].synchronize()
         while self._unread and self._unread[0][-1].query():
             marks = self._unread.popleft()
             self._read([marks[0].elapsed_time(mark) / 1e3 for mark in marks])
