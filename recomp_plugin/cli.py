@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -112,12 +113,14 @@ def _bandwidth(text: str) -> float:
         is_bare = float(text) < _MOST_GB_PER_SECOND
     except ValueError:
         is_bare = False
-    size = _bytes(f"{text}GB" if is_bare else text.strip().lower().removesuffix("/s"))
+    in_bits = re.fullmatch(r"(.*[KMGT])b(?:it)?(?:/s|ps)", text.strip())
+    amount = in_bits[1] if in_bits else text.strip().lower().removesuffix("/s")
+    size = _bytes(f"{text}GB" if is_bare else amount)
     if size is None:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a bandwidth. Give GB/s above zero (25) or a size a second (25GB/s)"
         )
-    return size
+    return size // 8 if in_bits else size
 
 
 def _add_output_options(parser: argparse.ArgumentParser, plot_file: str) -> None:

@@ -81,3 +81,22 @@ def test_a_model_with_no_repeats_is_one_layer():
         assert Measured(model, lambda: model(x).sum()).equals(plain)
     assert handle.plan.to_dict()["layers"] == ["Sequential"]
     assert handle.metrics["recompute/freed_mib"] > 1
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(32, 32, batch_first=True)
+
+    def forward(self, x):
+        return x + self.lstm(x)[0]
+
+
+def test_lstm_layers_are_replayed():
+    model, x = nn.Sequential(*(Recurrent() for _ in range(6))), torch.randn(8, 64, 32)
+    plain = Measured(model, lambda: model(x).sum())
+    with attach(model, activation_budget=plain.peak // 2):
+        for _ in range(2):
+            step = Measured(model, lambda: model(x).sum())
+            assert step.equals(plain)
+            assert step.peak <= plain.peak // 2

@@ -125,7 +125,7 @@ def test_the_least_memory_fits_when_typed_back(report):
     assert not fits(refused["minimum_bytes"] - 1)
 
 
-@pytest.mark.parametrize("bandwidth", ["25", "25GB/s", "'25 gb'", "25e9"])
+@pytest.mark.parametrize("bandwidth", ["25", "25GB/s", "'25 gb'", "25e9", "200Gb/s"])
 def test_bandwidth_spellings(report, bandwidth):
     assert report(f"{MEDIUM} --bandwidth {bandwidth}")["offload"]["bandwidth_bytes_per_s"] == 25e9
 

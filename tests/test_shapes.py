@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import GPT, Measured, count_in_step, tokens
 
 from benchmarks.families import build_family
@@ -92,3 +93,39 @@ def test_bookkeeping_stays_flat_over_ever_new_shapes():
         finally:
             tracemalloc.stop()
     assert later - earlier < 100_000
+
+
+def test_padded_batches_of_new_sizes_stay_on_their_plan():
+    workload, draw = build_family("Llama"), random.Random(2)
+    budget = int(0.7 * Measured(workload.model, workload.loss).peak)
+    with attach(workload.model, activation_budget=budget) as handle:
+        for index in range(20):
+            length = draw.randint(10, 96 if index < 8 else 40)
+            ids, mask = tokens(2, length), torch.arange(length) < torch.tensor([[length], [7]])
+            workload.batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids}
+            workload.step()
+            assert index < 8 or handle.metrics["recompute/overhead_time_pct"] == 0
+
+
+def test_a_loss_head_that_picks_more_rows_than_before_still_fits():
+    model, batch = GPT(), tokens()
+    head = torch.nn.Linear(64, 1500)
+
+    def loss(count):
+        picked = (torch.arange(96) < count).expand(2, -1)
+        return F.cross_entropy(head(model(batch)[picked]), batch[picked])
+
+    budget = int(0.9 * Measured(model, lambda: loss(10)).peak)
+    with attach(model, activation_budget=budget) as handle:
+        for count in (10, 10, 90, 10, 96):
+            assert Measured(model, handle.step()(lambda count=count: loss(count))).peak <= budget
+
+
+def test_a_second_forward_that_jumps_within_one_step_block_still_fits():
+    model, first = GPT(), tokens(2, 64)
+    budget = int(0.8 * Measured(model, lambda: model(first, first)).peak)
+    with attach(model, activation_budget=budget) as handle:
+        for length in (20, 16, 20, 110):
+            second = tokens(2, length)
+            loss = handle.step()(lambda second=second: model(first, first) + model(second, second))
+            assert Measured(model, loss).peak <= budget

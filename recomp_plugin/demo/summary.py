@@ -35,6 +35,9 @@ class Summary(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
         metrics = {} if self.recompute is None else self.recompute.metrics
         step = {key.removeprefix("recompute/"): value for key, value in metrics.items()}
+        if self.first_loss is not None and not self.later_steps:
+            # On CPU the first step's sample includes the libraries' start-up and the trace.
+            self.peaks["peak_mib"] = 0.0
         self.peaks = {key: max(peak, step.get(key, 0.0)) for key, peak in self.peaks.items()}
         if self.first_loss is None:
             # The first step learns the layers at the leanest setting, so it says nothing about

@@ -66,6 +66,8 @@ def plan_from_config(
     size = f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     precision = f"{'mixed ' * mixed}{str(chosen).removeprefix('torch.')}"
     forecast.title = f"{type(model).__name__}, {size} parameters, {precision}, {shape}"
+    if getattr(config, "quantization_config", None):
+        forecast.remarks.append("The config's quantisation is ignored: all weights are trained.")
     return forecast
 
 

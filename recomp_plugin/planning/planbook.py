@@ -19,6 +19,8 @@ _PATIENCE = 12
 _LONGEST_WAIT = 256
 # Growth that a confirmed fit covers without a fresh trace.
 _SMALL_GROWTH = 1.25
+# How much larger than any so far a step of several forwards may be, once it has begun.
+_SUDDEN_GROWTH = 8
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Planbook:
             return Advice(decision, trace=False, is_exact=True)
         if not decision.fits:
             return Advice()
-        grown = estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum()
+        grown = bool(estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum())
         return Advice(decision, grown or (not estimate.is_tight and chapter.traces < _PATIENCE))
 
     def _planner(self, chapter: _Chapter, family: Family) -> Planner:
@@ -133,27 +135,45 @@ class Planbook:
         self._advice.clear()
         return self._planner(chapter, chapter.families[structure])
 
+    def note_variation(self, form: Hashable) -> None:
+        """Steps that begin alike have been seen to differ in size."""
+        chapter = self._chapters.get(form)
+        if chapter is not None and not chapter.varies:
+            chapter.varies = True
+            self._advice.clear()
+
     def doubt(self, form: Hashable, outgrown: bool) -> None:
         """Ask for a fresh trace; at the leanest setting if the step outgrew its plan."""
         chapter = self._chapters.get(form)
         if chapter is not None:
             chapter.doubted = True
             chapter.outgrown |= outgrown
-            chapter.varies |= outgrown
+        if outgrown:
+            self.note_variation(form)
 
 
 def _hedge(decision: Decision, varies: bool) -> Decision:
-    """Leave room for a backward that the trace did not see, and for forwards of unknown size."""
-    planner = decision.planner
+    """Leave room for what a trace cannot show.
+
+    That is a loss head that picks more rows, a backward that it did not see, and later forwards
+    of unknown size.
+    """
+    planner, costs, room = decision.planner, decision.costs, decision.room
     calls = planner.trace.calls
+    if planner.trace.selections:
+        roomy = planner.same_choices(
+            planner.decide(planner.trace.at_most(costs), room), costs, room
+        )
+        decision = roomy if roomy.fits else decision
     lean = {index for index, call in enumerate(calls) if call.is_unread and any(decision.choices)}
     last = [call for call in calls if call.forward == calls[-1].forward]
     # A loop that calls the layers itself makes each a forward, but their sizes hang together.
     if varies and len(last) < len(calls) and (len(last) > 1 or last[0].key[1]):
-        largest = planner.plain(planner.costs, decision.room).profile
-        if largest.excess + largest.activation_peak > 0:  # Twice the largest would not fit.
+        largest = planner.plain(planner.costs, room).profile
+        if largest.excess + (_SUDDEN_GROWTH - 1) * largest.activation_peak > 0:
             lean.update(range(len(calls) - len(last)))
-    return planner.hedge(decision, lean) if lean else decision
+    hedged = planner.leaner(decision, lean) if lean else decision
+    return hedged if hedged.fits else decision
 
 
 def _touch(table: OrderedDict[Hashable, Any], key: Hashable, limit: int) -> Any:

@@ -24,8 +24,8 @@ _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
 # Shortages within this share of the peak of each other may share a plan.
 _LIKE = 0.01
-# Host time in nanoseconds: of watching one operator with its views, and of a loss's blocks.
-_WATCHING, _BLOCKS = 15e3, 3e6
+# The host's time for a loss's blocks, in nanoseconds.
+_BLOCKS = 3e6
 
 
 def segment_length(layers: int) -> int:
@@ -58,8 +58,9 @@ class Decision:
     @cached_property
     def input_limits(self) -> list[float]:
         """The bytes of each layer's inputs, beyond which a step has outgrown this plan."""
-        inputs = [layer.call.input_size for layer in self.planner.layers]
-        return list((self.costs.sizes[inputs] * (1 + self.room.margin)).tolist())
+        sizes, scale = self.costs.sizes.tolist(), 1 + self.room.margin
+        layers = self.planner.layers
+        return [scale * sum(sizes[index] for index in layer.call.inputs) for layer in layers]
 
     @cached_property
     def kept_bytes(self) -> int:
@@ -135,17 +136,16 @@ class Planner:
         self._by_pressure[pressure] = found.choices, found.loss_in_blocks
         return found
 
-    def hedge(self, decision: Decision, calls: Container[int]) -> Decision:
-        """Run ``calls`` at the leanest, to leave room for what the trace could not show."""
+    def leaner(self, decision: Decision, calls: Container[int]) -> Decision:
+        """``decision`` with ``calls`` run at the leanest."""
         choices = [
             _everything(layer) if index in calls else choice
             for index, (layer, choice) in enumerate(zip(self.layers, decision.choices, strict=True))
         ]
-        hedged = self._decision(choices, decision.loss_in_blocks, decision.costs, decision.room)
-        return hedged if hedged.fits else decision
+        return self._decision(choices, decision.loss_in_blocks, decision.costs, decision.room)
 
-    def in_room(self, decision: Decision, room: Room) -> Decision:
-        return self._decision(decision.choices, decision.loss_in_blocks, decision.costs, room)
+    def same_choices(self, decision: Decision, costs: Costs, room: Room) -> Decision:
+        return self._decision(decision.choices, decision.loss_in_blocks, costs, room)
 
     def plain(self, costs: Costs, room: Room) -> Decision:
         return self.fixed(lambda _: NOTHING, False, costs, room)
@@ -246,8 +246,8 @@ class Planner:
         """Search, check on the exact timeline, and search again with the error taken out."""
         if not self.layers:
             return None, math.inf
-        search, watching = self.search, _WATCHING * self._is_timed(costs)
-        offers = search.offers(blocks, costs, self._unit_costs(costs), watching, room)
+        search = self.search
+        offers = search.offers(blocks, costs, self._unit_costs(costs), room)
         best, least, allowance = None, math.inf, 0.0
         leanest = [int(offer.kept.argmin()) for offer in offers]
         for _ in range(_CORRECTIONS):

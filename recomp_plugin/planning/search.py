@@ -102,13 +102,8 @@ class Search:
         cells = np.concatenate([cell(alive.starts, 0) + offsets, cell(alive.ends, 1) + offsets])
         return _Window(forward, backward, alive.buffers, cells, len(row), width)
 
-    def offers(
-        self, blocks: bool, costs: Costs, prices: Floats, watching: float, room: Room
-    ) -> list[Offer]:
-        """``prices`` holds the cost of replaying each operator of the trace.
-
-        A layer that replays anything also pays ``watching`` for every operator that it runs.
-        """
+    def offers(self, blocks: bool, costs: Costs, prices: Floats, room: Room) -> list[Offer]:
+        """``prices`` holds the cost of each operator of the trace."""
         buffers, cells = self._base[blocks]
         sizes = costs.sizes[buffers]
         base = np.cumsum(np.bincount(cells, np.concatenate([sizes, -sizes]), len(self.times)))
@@ -129,7 +124,7 @@ class Search:
                 [over[window.forward], [-np.inf], over[window.backward], [-np.inf]]
             )
             kept = own[:, window.forward.stop - window.forward.start]
-            cost = replayed @ prices[layer.costs] + watching * len(layer.costs) * replayed.any(1)
+            cost = replayed @ prices[layer.costs]
             offers.append(Offer(kept, (own + around).max(axis=1), cost))
         return offers
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recomp_plugin.planning.trace import Costs, Floats, Origin, Trace
 
@@ -24,6 +25,8 @@ _LEAST_SPREAD = 0.02
 # A size that misses its power law by more than this, in log space, follows the total instead.
 _WILD = 0.35
 _MOST_MARGIN = 0.05
+# Where a dimension falls to 1, a view may keep all of a tensor that was otherwise copied from.
+_VIEW_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,22 @@ class Family:
         # A dimension of 1 turns copies into views, so such a trace understates all others.
         if any(new > 1 and all(old[i] == 1 for old in self.samples) for i, new in enumerate(dims)):
             return None
+        falls = any(
+            new == 1 and all(old[i] > 1 for old in self.samples) for i, new in enumerate(dims)
+        )
         fitted = self._fit.predict(dims) if len(self.samples) > 2 else None
         if fitted is not None:
-            return Estimate(self._costs(*fitted[:2]), fitted[2])
+            return Estimate(self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls)
         larger = [old for old in self.samples if all(map(int.__ge__, old, dims))]
         bounds = (self._shrunk(old, dims) for old in larger)
         bound = min(bounds, key=lambda costs: costs.sizes.sum(), default=None)
-        return None if bound is None else Estimate(bound, is_tight=False)
+        return None if bound is None else Estimate(bound, _VIEW_MARGIN * falls, False)
 
     @cached_property
     def _fit(self) -> _PowerLaws:
-        return _PowerLaws(self.samples)
+        buffers = self.trace.buffers
+        brief = [b.origin is Origin.STEP and not b.shape and b.died < b.born + 0.5 for b in buffers]
+        return _PowerLaws(self.samples, np.array(brief))
 
     def _costs(self, sizes: Floats, flops: Floats) -> Costs:
         largest = self.samples[self.dims]
@@ -109,12 +117,13 @@ class Family:
 
 
 class _PowerLaws:
-    def __init__(self, samples: dict[Dims, Costs]) -> None:
+    def __init__(self, samples: dict[Dims, Costs], is_workspace: NDArray[np.bool_]) -> None:
+        """Workspace jumps where the kernel changes. It is bounded, but does not judge the fit."""
         points = np.log(np.maximum(1, np.array(list(samples), dtype=np.float64)))
         sizes = np.array([costs.sizes for costs in samples.values()])
         flops = np.array([costs.flops for costs in samples.values()])
         self._count = sizes.shape[1]
-        totals = sizes.sum(axis=1, keepdims=True)
+        totals = sizes[:, ~is_workspace].sum(axis=1, keepdims=True)
         logs = np.log(np.maximum(0.25, np.hstack([sizes, flops, totals])))
         self._centre, self._mean = points.mean(axis=0), logs.mean(axis=0)
         left, spread, right = np.linalg.svd(points - self._centre, full_matrices=False)
@@ -127,7 +136,9 @@ class _PowerLaws:
         self._shares = (sizes / totals).max(axis=0)
         self._envelope = misses.max(axis=0)
         weighted = np.minimum(1, np.abs(misses[:, : self._count])) * sizes / totals
-        self._error = float(weighted.sum(axis=1).max())
+        self._error = float(weighted[:, ~is_workspace].sum(axis=1).max())
+        self._caps = np.where(is_workspace, sizes.max(axis=0), np.inf)
+        self._largest = float(totals.max())
 
     def predict(self, dims: Dims) -> tuple[Floats, Floats, float] | None:
         offset = np.log(np.maximum(1, np.array(dims, dtype=np.float64))) - self._centre
@@ -138,5 +149,8 @@ class _PowerLaws:
         if not self._confirmed or margin > _MOST_MARGIN:
             return None
         values = np.exp(self._mean + reach @ self._slopes + self._envelope)
-        sizes = np.where(self._wild, self._shares * values[-1], values[: self._count])
+        wild = np.minimum(
+            self._shares * values[-1], self._caps * max(1, values[-1] / self._largest)
+        )
+        sizes = np.where(self._wild, wild, values[: self._count])
         return np.rint(sizes), np.rint(values[self._count : -1]), margin

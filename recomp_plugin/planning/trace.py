@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,12 +100,11 @@ class Call:
     key: tuple[str, int]
     form: Hashable
     start: float
+    # Buffers the size of its inputs as views, which a later step can check before running it.
     inputs: list[int]
     path: list[Hashable] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
-    # Its inputs' bytes as views, which a later step can check before running the layer.
-    input_size: int = -1
     # Which of the step's forwards it belongs to.
     forward: int = 0
     # Whether it has saved-tensor hooks of its own, under which ours cannot be switched.
@@ -143,10 +142,22 @@ class Trace:
     end: float = NEVER
     retains_graph: bool = False
     loss_out_of_reach: bool = False
+    # Where the loss head picked rows by a mask: when, how many it took, and of how many.
+    selections: list[tuple[float, int, int]] = field(default_factory=list)
 
     def costs(self) -> Costs:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
+
+    def at_most(self, costs: Costs) -> Costs:
+        """``costs`` for a step whose loss head picks every row that it could."""
+        scales = np.ones(len(self.buffers))
+        for time, taken, offered in self.selections:
+            for index, buffer in enumerate(self.buffers if time > self.head else ()):
+                picked = buffer.shape[:1] == (taken,) or buffer.origin is Origin.LOSS_BLOCK
+                if picked and time <= buffer.born < NEVER:
+                    scales[index] = max(scales[index], offered / max(1, taken))
+        return replace(costs, sizes=costs.sizes * scales)
 
     def structure(self) -> Hashable:
         """Equal for traces whose buffers and operators correspond one to one."""

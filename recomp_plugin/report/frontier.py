@@ -33,8 +33,8 @@ def frontier(decision: Decision, static: int = 0, budget: int | None = None) -> 
     options, others = decision.planner.options, []
     for policy in POLICIES:
         if policy != options.policy:
-            plain = replace(options, policy=policy, memory_budget=None, activation_budget=None)
-            plan = Planner(decision.planner.trace, plain).decide(decision.costs, Room())
+            planner = Planner(decision.planner.trace, replace(options, policy=policy))
+            plan = planner.decide(decision.costs, decision.room)
             others.append(point(plan, f"policy={policy}"))
     label = "Peak memory" if static else "Activation peak"
     chosen = point(decision, f"this plan ({options.policy})")

@@ -100,7 +100,8 @@ class Budget:
         room = replace(self.room(statics, False, leftovers), activations=0.0)
         hardest = planner.learning(costs, room)
         if not planner.has_learning_steps:
-            hardest = planner.in_room(planned, replace(room, margin=planned.room.margin))
+            room = replace(room, margin=planned.room.margin)
+            hardest = planner.same_choices(planned, costs, room)
         elif self._options.policy == "attention":
             hardest = max(hardest, planner.decide(costs, room), key=lambda d: d.profile.excess)
         for option, size in self._needs(hardest, statics).items():

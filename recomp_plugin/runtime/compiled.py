@@ -24,7 +24,7 @@ from recomp_plugin.planning.trace import Costs
 from recomp_plugin.runtime.dry_run import dry_run, own_loss
 from recomp_plugin.runtime.layers import Named
 from recomp_plugin.runtime.signature import Signature, signature_of, tensors_within
-from recomp_plugin.runtime.step import Step
+from recomp_plugin.runtime.step import BATCH, Step
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape import backward, compiler, tags
 
@@ -90,7 +90,7 @@ class Compiled:
             found = [m for m in (model, *members) if m is not None and compiler.is_compiled(m)]
             layers = {wrapper.module for wrapper in self._layers.values()}
             # No wrapper runs if compiled code takes in the whole model.
-            missed = last is not None and last.entry[0] == "step" and last.advice is None
+            missed = last is not None and last.entry[0] == BATCH and last.advice is None
             self.runs_unseen = compiler.is_compiled_function(vars(model).get("training_step")) or (
                 missed and not found and tags.Counts.traced > 0
             )
@@ -243,7 +243,6 @@ class CompiledStep(Step):
         """The tracer would see one opaque operator."""
 
     def begin_forward(self, wrapper: Wrapper | None, args: Any, kwargs: Any) -> None:
-        """An outermost call into the model, or with no ``wrapper``, a batch that code is given."""
         compiled = self.engine.compiled
         if wrapper is None:
             if compiled.runs_unseen:

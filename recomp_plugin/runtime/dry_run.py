@@ -111,7 +111,7 @@ class _DryStep:
                 return forward(*args, **kwargs)
             signature, key = signature_of(args, kwargs), (name, self._counts[name])
             self._counts[name] += 1
-            recorder = self._tracer.recorder(key, signature.form, signature.size, BARE, False)
+            recorder = self._tracer.recorder(key, signature.form, signature.sizes, BARE)
             return recorder.run(forward, args, kwargs)
 
         vars(module)["forward"] = traced

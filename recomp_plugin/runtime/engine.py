@@ -120,9 +120,7 @@ class Engine:
         self._depth += 1
         try:
             if entry and self._wrappers and not internals.why_not_record():
-                step = self._join_step(entry, (batch,), {})
-                if isinstance(step, CompiledStep):
-                    step.begin_forward(None, (batch,), {})
+                self._join_step(entry, (batch,), {}).begin_forward(None, (batch,), {})
             yield
         except BaseException:
             # A traceback keeps the half-built graph alive, and the next forward would join it.
@@ -153,7 +151,7 @@ class Engine:
 
     def _run_in_scope(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         step = self._join_step(wrapper.name, args, kwargs)
-        if not self._model_depth and isinstance(step, CompiledStep):
+        if not self._model_depth:
             step.begin_forward(wrapper, args, kwargs)
         self._model_depth += 1
         self.in_layer = wrapper.is_layer
@@ -243,6 +241,8 @@ class Engine:
             refusal = (
                 None if decision.fits else self.budget.check_step(None, decision, self.statics)
             )
+            if step.lean_calls:
+                step.ran = decision.planner.leaner(decision, step.lean_calls)
             if self._overruns.tighten(self, step, decision) or step.left(decision):
                 self.planbook.doubt(step.form, step.outgrown and self.is_constrained(decision))
                 self._settled.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING
 
 from recomp_plugin.planning.planner import Decision, Planner
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 SAMPLED = "recompute/peak_mib is sampled from the allocator at layer and rebuild boundaries."
 # The C heap also holds autograd's nodes and the math libraries' buffers.
 _HEAP_NOISE = MIB
+_RECENT_STEPS = 8
 _DRIFT = 2.0
 
 
@@ -41,7 +43,7 @@ class Overruns:
     """Tightens the budget by whatever planned steps use beyond their prediction."""
 
     def __init__(self) -> None:
-        self._last = 0
+        self._recent = deque([0], maxlen=_RECENT_STEPS)
 
     def tighten(self, engine: Engine, step: Step, decision: Decision) -> bool:
         budget, statics, meter = engine.budget, engine.statics, engine.meter
@@ -56,7 +58,11 @@ class Overruns:
         excess = max(meter.peak - predicted, step.level_at_turn - beside - decision.kept_bytes)
         on_host = statics.device.type != "cuda"
         # A library that grows a buffer does so once, so on CPU an excess must be seen twice.
-        excess, self._last = min(excess, self._last) if on_host else excess, excess
+        # New shapes grow them again and again, so with those it must be twice running.
+        is_known = step.advice is not None and step.advice.is_exact
+        before = max(self._recent) if is_known else self._recent[-1]
+        self._recent.append(excess)
+        excess = min(excess, before) if on_host else excess
         over = predicted + excess > limit or decision.profile.excess + excess > budget.unexplained
         if not over or excess <= budget.unexplained + _HEAP_NOISE * on_host:
             return False

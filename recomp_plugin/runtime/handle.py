@@ -15,6 +15,7 @@ from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.engine import Engine
 from recomp_plugin.runtime.parallel import Parallelism
+from recomp_plugin.runtime.step import BATCH
 
 
 class Handle:
@@ -64,7 +65,7 @@ class Handle:
         Backward may run inside the block or after it. With ``batch``, the step begins here and is
         known by the batch's shapes, rather than at the first call into the model.
         """
-        return self._engine.scope("" if batch is None else "step", batch)
+        return self._engine.scope("" if batch is None else BATCH, batch)
 
     def remove(self) -> None:
         """Leave the model as it was found. Outstanding forwards can still run their backward."""

@@ -17,13 +17,18 @@ _SCALARS = (int, float, str)
 class Signature(NamedTuple):
     form: tuple[Hashable, ...]
     dims: tuple[int, ...]
-    size: int
+    # The bytes of each tensor.
+    sizes: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
 
 
 def signature_of(args: Any, kwargs: Any) -> Signature:
     form: list[Hashable] = []
     dims: list[int] = []
-    size = 0
+    sizes: list[int] = []
     for item in _leaves((*args, *kwargs.values()), _DEEPEST, []):
         if isinstance(item, Tensor):
             shape = () if item.is_nested else item.shape
@@ -31,10 +36,10 @@ def signature_of(args: Any, kwargs: Any) -> Signature:
             count = item.numel()
             # A jagged or data-dependent dimension is symbolic, and counts as none.
             dims += shape if type(count) is int else (n if type(n) is int else 1 for n in shape)
-            size += count * item.itemsize
+            sizes.append(count * item.itemsize)
         else:
             form.append(item)
-    return Signature(tuple(form), tuple(dims), size)
+    return Signature(tuple(form), tuple(dims), tuple(sizes))
 
 
 def tensors_within(result: Any) -> Iterator[Tensor]:

@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 _HEAD_NODES = 6
 # With no budget, a learning step takes the loss in blocks if it needs this share of the device.
 _LARGE_HEAD = 0.1
+_SHRUNK = 0.95
 _LEANEST = {"none": BARE, "sqrt": SEGMENT}
+# The entry of a step that is known by its batch.
+BATCH = "step"
 
 
 class _Token:
@@ -67,6 +70,10 @@ class Step:
         self.level_at_turn = self.gradients_at_turn = 0
         self._counts: dict[str, int] = {}
         self._calls = 0
+        # Calls into the model after the first, unless a batch has told the size of them all.
+        self.later_forwards = 0
+        # The planned layer calls that ran at the leanest instead.
+        self.lean_calls: set[int] = set()
         self._tokens: list[weakref.ref[_Token]] = []
         self._token: _Token | None = None
         self._watches_loss = False
@@ -105,6 +112,11 @@ class Step:
         if self.tracer is not None:
             self.tracer.enter_scope()
         self._watch_loss(self.advice is not None)
+
+    def begin_forward(self, wrapper: Wrapper | None, args: Any, kwargs: Any) -> None:
+        """An outermost call into the model, or with no ``wrapper``, a batch that code is given."""
+        if self._calls and (wrapper is None or self.entry[0] != BATCH):
+            self.later_forwards += 1
 
     def exit_scope(self) -> None:
         if self._token is not None:
@@ -168,8 +180,10 @@ class Step:
         self._calls += 1
         program = self._program(key, signature)
         if self.tracer is not None:
-            recorder = self.tracer.recorder(key, signature.form, signature.size, program, chained)
-        elif program.is_bare:
+            recorder = self.tracer.recorder(
+                key, signature.form, signature.sizes, program, chained, self.later_forwards
+            )
+        elif program.is_bare and not self.tape.anchors:  # Or it might overwrite one unseen.
             result = wrapper.forward(*args, **kwargs)
             self.mark(result)
             return result
@@ -209,9 +223,15 @@ class Step:
         if index is None:
             return leanest
         layer, choice = decision.planner.layers[index], decision.choices[index]
-        if signature.form != layer.call.form or signature.size > decision.input_limits[index]:
+        size, limit = signature.size, decision.input_limits[index]
+        if signature.form != layer.call.form or size > limit:
             self._outgrow()
-        if leanest is not LEANEST or (self.outgrown and self.engine.is_constrained(decision)):
+        elif self.later_forwards and size < _SHRUNK * limit:
+            self.engine.planbook.note_variation(self.form)
+        if leanest is not LEANEST:
+            return leanest
+        if self.outgrown and self.engine.is_constrained(decision):
+            self.lean_calls.add(index)
             return leanest
         lean = options.has_budget or options.policy == "full"
         return layer.program(choice, REPLAY if lean else 0)

@@ -61,6 +61,12 @@ class Wrapper:
 
     never_compile(__call__, callees=False)
 
+    def __getattr__(self, name: str) -> Any:
+        """``torch.export`` and TorchScript read ``forward`` as a function."""
+        if name in ("__code__", "__globals__", "__closure__"):
+            return getattr(self.forward, name)
+        raise AttributeError(name)
+
     def uninstall(self) -> None:
         """Put the original back. If something has wrapped this wrapper since, only fall silent."""
         self.owner, self.level = None, NONE

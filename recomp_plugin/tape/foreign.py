@@ -15,9 +15,11 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
+import torch.utils.dlpack
 from torch import Tensor, UntypedStorage, nn
 
 from recomp_plugin.tape.internals import C, Interposer, never_compile
+from recomp_plugin.tape.rebinding import rebind
 from recomp_plugin.tape.storage import storage_of
 
 # These only relabel or communicate tensors, through the dispatcher.
@@ -98,7 +100,7 @@ def _data(original: Any) -> property:
             _note_escape(tensor)
         return original.__get__(tensor)
 
-    return property(never_compile(read), original.__set__)
+    return property(never_compile(read), never_compile(rebind))
 
 
 def _toggling_hooks(paused: bool) -> Callable[[Any], Any]:
@@ -137,6 +139,10 @@ WATCH = Interposer(
     (_BASE, "apply", _function_apply),
     (Tensor, "data_ptr", _exposing),
     (UntypedStorage, "data_ptr", _exposing),
+    (Tensor, "apply_", _exposing),
+    (Tensor, "map_", _exposing),
+    (torch, "to_dlpack", _exposing),
+    (torch.utils.dlpack, "to_dlpack", _exposing),
     (C._autograd, "_saved_tensors_hooks_disable", _toggling_hooks(True)),
     (C._autograd, "_saved_tensors_hooks_enable", _toggling_hooks(False)),
 )

@@ -28,6 +28,8 @@ def _names(text: str) -> frozenset[str]:
 
 _MATMULS = _names("mm addmm bmm baddbmm mv addmv dot _addmm_activation _grouped_mm")
 _CONVOLUTIONS = _names("convolution _convolution")
+# oneDNN's LSTM. Its fourth result is what backward needs, and is only made if that may come.
+_RECURRENT = "mkldnn_rnn_layer"
 _SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
 # In training these update running statistics, arguments 3 and 4, and most schemas do not say so.
 _BATCH_NORMS = _names(
@@ -132,7 +134,7 @@ class Operator:
         self.transfers = base in ("_to_copy", "copy")
         self.draws_mask = base in _MASKS
         self.random = torch.Tag.nondeterministic_seeded in tags
-        self.convolves = base in _CONVOLUTIONS
+        self.convolves, self.recurs = base in _CONVOLUTIONS, base == _RECURRENT
         # Whether some calls can be replayed and others cannot.
         self.conditional = self.transfers or self.random or base == "_grouped_mm"
         self._dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
@@ -175,12 +177,12 @@ class Operator:
 
         On CUDA, attention's side results and cuDNN's reserve space hold uninitialised memory.
         """
-        if index and (self.batch_norm or self.kind is Kind.FUSED_ATTENTION):
+        if index and (self.batch_norm or self.kind is Kind.FUSED_ATTENTION or self.recurs):
             return False
         return self.in_place or covers_storage(output)
 
     def call_for_training(self, image: Tensor, weight: Tensor, *rest: Any) -> Any:
-        """Convolve as if a gradient were wanted: without one, ARM takes a Winograd kernel."""
+        """Run as if a gradient were wanted: without one, ARM convolves by a Winograd kernel."""
         with torch.enable_grad():
             return self.call(image, weight.detach().requires_grad_(), *rest)
 
@@ -199,6 +201,9 @@ class Operator:
         if base in _CONVOLUTIONS:
             positions = args[0] if args[6] else out
             return 2.0 * positions.numel() * math.prod(args[1].shape[1:])
+        if base.startswith(_RECURRENT):
+            weights = args[1].numel() + args[2].numel()
+            return (2.0 if self.recurs else 4.0) * math.prod(args[0].shape[:-1]) * weights
         if base == "convolution_backward":
             positions = args[1] if args[7] else args[0]
             return 2.0 * positions.numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2])
@@ -244,7 +249,7 @@ def _is_pointwise(base: str) -> bool:
 
 
 def _kind(base: str, full_name: str, random: bool) -> Kind:
-    if base in _MATMULS or base in _CONVOLUTIONS:
+    if base in _MATMULS or base in _CONVOLUTIONS or base == _RECURRENT:
         return Kind.MATMUL
     if _ATTENTION.search(full_name):
         return Kind.FUSED_ATTENTION

@@ -20,6 +20,7 @@ from recomp_plugin.tape import ambient, foreign, narrow
 from recomp_plugin.tape.hooks import UNPACK, Hooks
 from recomp_plugin.tape.internals import C, Mode, never_compile, unrecorded
 from recomp_plugin.tape.operators import OPERATORS, Operator, is_weight, operator, tensors_in
+from recomp_plugin.tape.rebinding import is_own_output, next_sequence_nr
 from recomp_plugin.tape.storage import (
     ORDINARY,
     covers_storage,
@@ -35,7 +36,6 @@ from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Site, Value
 
 _NO_KWARGS: dict[str, Any] = {}
 linear: Callable[..., Tensor] = C._nn.linear
-_next_sequence_nr = C._autograd._get_sequence_nr
 
 
 class Unreplayable(Exception):
@@ -241,11 +241,8 @@ class Recorder(Mode):
             if snapshots >> index & 1 and type(item) is Anchor:
                 item.snapshot()
         recipe = Recipe(self.site, op, given, kwargs, [i for i in inputs if type(i) is Read])
-        if (
-            op.convolves
-            and torch.is_grad_enabled()
-            and any(t.requires_grad for t in tensors_in(args))
-        ):
+        trains = op.recurs or (op.convolves and any(t.requires_grad for t in tensors_in(args)))
+        if trains and torch.is_grad_enabled():
             recipe.call = op.call_for_training
         if op.random and op.draws(args):
             generator = generator_for(args, kwargs)
@@ -326,15 +323,14 @@ class Recorder(Mode):
             value = None
         if value is not None and not (is_plain(tensor) and self._on_stream()):
             value = None
-        # Holding an operator's own output would tie a cycle through its node, which is the newest.
-        if value is not None or (
-            (node := tensor.grad_fn) is not None
-            and (self.function_depth or node._sequence_nr() + 1 >= _next_sequence_nr())
-        ):
+        if value is not None and not self.function_depth:
+            with C._DisableTorchDispatch():
+                return Dropped(tensor, tensor.detach(), value, self.tape)
+        # Holding an operator's own output would tie a cycle through its node.
+        node = tensor.grad_fn
+        if node is not None and (self.function_depth or is_own_output(node, next_sequence_nr())):
             with C._DisableTorchDispatch():
                 tensor = tensor.detach()
-                if value is not None and not self.function_depth:
-                    return Dropped(tensor, value, self.tape)
         return Kept(tensor, self.site, self.tape if self.function_depth else None)
 
     def _pack_subclass(self, tensor: Tensor) -> Any:

@@ -21,7 +21,7 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 _VERSION_KEY = C.DispatchKey.ADInplaceOrView
 _data_ptr = C.TensorBase.data_ptr
 _storage_ptr = C.StorageBase.data_ptr
-_PROBE_BYTES = 256
+_PROBE_BYTES, _PROBE_SAMPLES = 256, 32
 # The address space as an array: a slice of it is ten times faster than ``ctypes.string_at``.
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 # Kernels choose vector widths by address, so a copy keeps the original's alignment.
@@ -105,7 +105,7 @@ def private_copy(tensor: Tensor) -> Tensor:
 
 
 def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
-    """Read the first bytes of a CPU tensor, to notice writes that bypass its version counter."""
+    """Read a few bytes of a CPU tensor, to notice writes that bypass its version counter."""
     if not tensor.is_cpu or type(tensor) not in ORDINARY:
         # Reading would synchronise. A storage that was freed by hand is still noticed.
         return None if storage.nbytes() else b""
@@ -119,7 +119,13 @@ def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
         return b""
     if count != room and not tensor.is_contiguous():
         count = tensor.itemsize
-    return _MEMORY[start : start + min(_PROBE_BYTES, room, count)]  # type: ignore[no-any-return]
+    count = min(room, count)
+    first: bytes = _MEMORY[start : start + min(_PROBE_BYTES, count)]
+    if count <= _PROBE_BYTES:
+        return first
+    # An odd step meets every byte of an element in turn.
+    rest: bytes = _MEMORY[start + count - 2 : start : -(count // _PROBE_SAMPLES | 1)]
+    return first + rest
 
 
 def fingerprint(storage: UntypedStorage) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin.tape import foreign, internals
 from recomp_plugin.tape.internals import ABOVE_A_MODE, C
+from recomp_plugin.tape.rebinding import set_data, source_of
 from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view, view_storage
 from recomp_plugin.tape.values import Anchor, Recipe, Site, Value, rebuild
 
@@ -186,9 +187,10 @@ _EMPTY: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 class Dropped:
     """A saved tensor that is rebuilt when backward asks for it."""
 
-    __slots__ = ("geometry", "ghost", "tape", "value", "version")
+    __slots__ = ("geometry", "ghost", "source", "tape", "value", "version")
 
-    def __init__(self, detached: Tensor, value: Value, tape: Tape) -> None:
+    def __init__(self, tensor: Tensor, detached: Tensor, value: Value, tape: Tape) -> None:
+        self.source = source_of(tensor)
         self.geometry = geometry_of(detached)
         self.value = value
         self.tape = tape
@@ -198,13 +200,15 @@ class Dropped:
         key = detached.dtype, detached.device
         if key not in _EMPTY:
             _EMPTY[key] = torch.empty(0, dtype=key[0], device=key[1])
-        detached.data = _EMPTY[key]
+        set_data(detached, _EMPTY[key])
         self.ghost = detached
 
     def unpack(self) -> Tensor:
         value = self.value
         if self.ghost._version != self.version:
             raise _modified(value.site, self.geometry[1], self.ghost._version, self.version)
+        if self.source.rebound is not None:
+            return self.source.rebound
         watched = C._len_torch_dispatch_stack() or C._is_torch_function_mode_enabled()
         data = value.data
         if data is not None and not watched and value.pinned is None and value.original() is None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import statistics
 import sys
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ from recomp_plugin.tape.kernels import Timings, Workspace
 from recomp_plugin.tape.ledger import Entry, Ledger
 from recomp_plugin.tape.nodes import NodeWatch
 from recomp_plugin.tape.operators import Operator, is_weight, operator, tensors_in
+from recomp_plugin.tape.rebinding import Source, source_of
 from recomp_plugin.tape.recorder import Recorder, can_overwrite, generator_for
 from recomp_plugin.tape.storage import (
     address_of,
@@ -42,6 +43,7 @@ _HOST_SECONDS = 40e-6
 _WIDEN_FLOPS = 2
 # Below this, growth between forward and backward is the interpreter's and not a tensor's.
 _GAP_NOISE = 1 << 18
+_SELECTS = ("index", "masked_select", "nonzero")
 _FOREIGN = "given to a custom function or foreign kernel"
 
 
@@ -93,10 +95,16 @@ class Tracer(Mode):
             self._gaps.append(self.ledger.allocate(growth, Origin.STEP, born, NEVER))
 
     def recorder(
-        self, key: tuple[str, int], form: Hashable, size: int, program: Program, chained: bool
+        self,
+        key: tuple[str, int],
+        form: Hashable,
+        sizes: Sequence[int],
+        program: Program,
+        chained: bool = False,
+        forward: int = 0,
     ) -> Recorder:
-        call = Call(key, form, self.ledger.tick(), [], forward=len(self._gaps))
-        call.input_size = self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER)
+        inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in sizes]
+        call = Call(key, form, self.ledger.tick(), inputs, forward=forward)
         self.trace.calls.append(call)
         return _TracedLayer(self, call, program, chained)
 
@@ -180,7 +188,14 @@ class Tracer(Mode):
         self._workspace.before()
         result = op.call(*args, **kwargs)
         self._note_result(op, args, kwargs, inputs, result)
+        if op.base in _SELECTS and self._allocated and not self.nodes.active:
+            self._note_selection(inputs[-1] if op.base == "nonzero" else _mask(inputs[1:]))
         return result
+
+    def _note_selection(self, mask: Tensor | None) -> None:
+        if mask is not None and is_plain(mask):
+            taken = int(mask.count_nonzero())
+            self.trace.selections.append((self.ledger.time, taken, mask.numel()))
 
     def _entries(self, tensors: Any) -> list[Entry]:
         entries = (self.ledger.entry(tensor, Origin.INPUT) for tensor in tensors)
@@ -342,6 +357,10 @@ class Tracer(Mode):
             )
 
 
+def _mask(indices: list[Tensor]) -> Tensor | None:
+    return next((index for index in indices if index.dtype is torch.bool), None)
+
+
 def _is_static(tracer: Tracer, tensor: Tensor) -> bool:
     entry = tracer.ledger.entry(tensor, Origin.INPUT)
     return entry is not None and entry.buffer.origin is Origin.STATIC
@@ -386,7 +405,7 @@ class _TracedLayer(Recorder):
         if entry is None or isinstance(packed, Wrapped):
             return packed
         self.call.saves.append(Save(entry.version, len(self.call.path)))
-        return _TracedSave(packed, self.call.saves[-1], self.tracer.ledger)
+        return _TracedSave(packed, source_of(tensor), self.call.saves[-1], self.tracer.ledger)
 
     @never_compile
     def note_hidden_writes(self, tensors: list[Tensor]) -> None:
@@ -396,7 +415,8 @@ class _TracedLayer(Recorder):
 
 
 class _TracedSave:
-    def __init__(self, packed: Any, save: Save, ledger: Ledger) -> None:
+    def __init__(self, packed: Any, source: Source, save: Save, ledger: Ledger) -> None:
+        self._source = source
         self._packed = packed
         self._save = save
         self._ledger = ledger
@@ -404,7 +424,8 @@ class _TracedSave:
     def unpack(self) -> Any:
         if self._ledger.trace.end == NEVER:
             self._save.unpacked.append(self._ledger.tick())
-        return self._packed.unpack()
+        tensor = self._packed.unpack()
+        return tensor if self._source.rebound is None else self._source.rebound
 
     def __del__(self) -> None:
         if self._ledger.trace.end == NEVER:

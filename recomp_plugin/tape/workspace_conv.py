@@ -203,6 +203,9 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
             copiers = conv.threads if conv.taps == 1 else min(conv.threads, source.size(0) + 1)
             scratch += copiers * samples * 5 // 4 + conv.threads * 32768
     if for_weight and not (conv.half or conv.channels_last or conv.transposed):
+        if fallback and not conv.strided and source.dim() < 5:
+            # A pass that unfolds reads its operands as they lie, so it needs no blocked copies.
+            activations = max(0, activations - conv.threads * conv.columns())
         # The weight's gradient is copied out last, when all else is freed. Where that phase is the
         # peak by so much that it stays so at larger shapes, the others need not be counted.
         last = conv.blocked_weight(depthwise=depthwise, wide=False, first=first)

@@ -213,3 +213,9 @@ def test_remove_between_forward_and_backward(trained):
         return [p.grad for p in model.parameters()]
 
     torch.testing.assert_close(gradients({"policy": "full"}), gradients(None), rtol=0, atol=0)
+
+
+def test_an_attached_model_can_be_exported():
+    model, x = Stack(), batch(0)
+    with attach(model):
+        assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))

@@ -491,3 +491,50 @@ def test_weights_updated_during_backward():
         return model
 
     check(make)
+
+
+@pytest.mark.parametrize("saves", [torch.sin, torch.tanh], ids=["input", "output"])
+def test_saved_tensor_given_other_data(saves):
+    def odd(_, hidden):
+        doubled = hidden * 2
+        result = saves(doubled)
+        target = doubled if saves is torch.sin else result
+        target.data = target.data.sign()
+        return result
+
+    check(lambda: Stack(odd), ("selective", "full", "none", "budget"))
+
+
+def through_a_capsule(tensor, amount):
+    torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)).add_(amount)
+
+
+def through_apply(tensor, amount):
+    tensor[0, 0].apply_(lambda number: number + amount)
+
+
+@pytest.mark.parametrize("write", [through_a_capsule, through_apply])
+def test_undispatched_write_that_adds_zeros_at_first(write):
+    def odd(block, hidden):
+        hidden = hidden * 2
+        write(hidden.detach(), 0.5 * (block.step > 1))
+        return hidden
+
+    check(lambda: Stack(odd))
+
+
+def test_layer_with_nothing_to_drop_overwrites_an_earlier_anchor():
+    def make():
+        def odd(block, hidden):
+            if block is model.blocks[-1]:
+                return hidden if block.step < 2 else hidden + model.blocks[0].scale.add_(1).mean()
+            return read_scale(block, hidden)
+
+        model = Stack(odd)
+        return model
+
+    plain = train(make)
+    peak = train(make, {"policy": "none"}).plan.activation_peak_bytes
+    run = train(make, {"activation_budget": int(0.8 * peak), "cost": "flops"})
+    assert_same(run, plain)
+    assert run.held < plain.held
