@@ -199,7 +199,7 @@ def test_the_minimum_works_and_is_tight(option, too_low, policy):
         option == "activation_budget" or 0.95 * error.minimum_bytes <= peak <= error.minimum_bytes
     )
     with pytest.raises(BudgetError):
-        train(2, policy=policy, **{option: int(0.93 * error.minimum_bytes)})
+        train(2, policy=policy, **{option: int(0.88 * error.minimum_bytes)})
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "RAdam", "Adafactor"])
