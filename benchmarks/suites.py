@@ -30,7 +30,9 @@ def _grown(workload: str, dimension: str, factor: int) -> Case:
 
 
 _CASES = [
-    *(Case(name, "main", name, tuple(PEERS), idle=True) for name in MAIN),
+    *(Case(name, "main", name, tuple(PEERS)) for name in MAIN),
+    # With no peers, there is time for the many rounds that a difference of 2% takes to show.
+    *(Case(f"{name}-alone", "overhead", name, (), idle=True) for name in MAIN),
     Case("large-vocab", "limits", "large-vocab", tuple(EAGER), below_full=0.75),
     Case("host-bound", "limits", "host-bound", tuple(EAGER), idle=True, max_rho=8),
     Case("distilgpt2", "pretrained", "distilgpt2", ("full", "sac-matmul"), below_full=0.75),

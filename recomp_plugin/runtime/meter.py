@@ -46,7 +46,9 @@ class Meter:
         self._surveyed: Any = None
         self._only: int | None = None
         self._count = self._highest = 0
-        self._spent = 0.0
+        self._spent = self._started = 0.0
+        # Time within steps. A pause between them must not make every step a survey.
+        self._clock = 0.0
         self._marks: list[Any] = []
         self._unread: deque[list[Any]] = deque(maxlen=4)
 
@@ -58,12 +60,12 @@ class Meter:
             self._offset = present - devices.allocated(self.device)
         self.peak = self._count = self._highest = 0
         self._surveyed, self._only, self._spent = None, None, 0.0
-        self._marks = [self._now()]
+        self._started, self._marks = time.perf_counter(), [self._now()]
 
     def focus(self, plan: object | None) -> None:
         """The step follows ``plan``. With None it is sampled throughout."""
         survey = None if plan is None else self._surveys.get(plan)
-        if survey is None or time.perf_counter() >= survey.due:
+        if survey is None or self._clock >= survey.due:
             self._surveyed, self._only = plan, None
         else:
             self._only = survey.highest
@@ -99,8 +101,9 @@ class Meter:
 
     def stop_step(self) -> None:
         self.sample(force=True)
+        self._clock += time.perf_counter() - self._started
         if self._surveyed is not None:
-            due = time.perf_counter() + _SURVEY_SPACING * self._spent
+            due = self._clock + _SURVEY_SPACING * self._spent
             self._surveys[self._surveyed], self._surveyed = _Survey(self._highest, due), None
         marks, self._marks = [*self._marks, self._now()], []
         if not self._cuda:
