@@ -47,14 +47,15 @@ class Summary(L.Callback):
             self.later_steps.append(step)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        folder = trainer.log_dir  # A broadcast, so every rank must ask, and as often.
         if not trainer.is_global_zero or self.first_loss is None:
             return
         last_loss = float(trainer.callback_metrics["train/loss"])
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
         if self.recompute is not None:
             rows += trade_rows(self.later_steps, **self.peaks)
-        if trainer.log_dir is not None and (Path(trainer.log_dir) / "metrics.csv").is_file():
-            rows.append(("Metrics", str(Path(trainer.log_dir) / "metrics.csv")))
+        if folder is not None and (Path(folder) / "metrics.csv").is_file():
+            rows.append(("Metrics", str(Path(folder) / "metrics.csv")))
         steps = f"{trainer.global_step} step{'s' if trainer.global_step != 1 else ''}"
         policy = "without the plugin" if self.policy is None else f"with policy={self.policy}"
         print(f"\nSummary of {steps} {policy}")

@@ -9,7 +9,6 @@ long as a tape has recipes to guard.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,24 +17,10 @@ import torch.nn.functional as F
 import torch.utils.dlpack
 from torch import Tensor, UntypedStorage, nn
 
+from recomp_plugin.tape.functions import SITES, current
 from recomp_plugin.tape.internals import C, Interposer, never_compile
 from recomp_plugin.tape.rebinding import rebind
 from recomp_plugin.tape.storage import storage_of
-
-# These only relabel or communicate tensors, through the dispatcher.
-_TRUSTED = ("torch.distributed.", "torch.nn.modules._functions")
-
-
-class Listener(Protocol):
-    def run_function(
-        self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any: ...
-
-    def expose(self, memory: Tensor | UntypedStorage) -> None: ...
-
-    def pause_hooks(self, paused: bool) -> None: ...
-
-    def run_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
 class Guarded(Protocol):
@@ -44,24 +29,7 @@ class Guarded(Protocol):
     def protect_anchors(self, storage: UntypedStorage) -> None: ...
 
 
-class _Current(threading.local):
-    listener: Listener | None = None
-
-
-current = _Current()
 guarded: list[Guarded] = []
-_BASE: Any = torch.autograd.function._SingleLevelFunction
-
-
-def _function_apply(_: Any) -> Any:
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        original = super(_BASE, cls).apply
-        listener = current.listener
-        if listener is None or cls.__module__.startswith(_TRUSTED):
-            return original(*args, **kwargs)
-        return listener.run_function(cls, original, args, kwargs)
-
-    return classmethod(never_compile(apply, callees=False))
 
 
 def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,7 +104,7 @@ def _linear(original: Callable[..., Any]) -> Callable[..., Any]:
 
 WATCH = Interposer(
     (nn.Linear, "forward", _linear),
-    (_BASE, "apply", _function_apply),
+    *SITES,
     (Tensor, "data_ptr", _exposing),
     (UntypedStorage, "data_ptr", _exposing),
     (Tensor, "apply_", _exposing),

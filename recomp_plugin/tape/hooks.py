@@ -36,7 +36,7 @@ class Hooks:
     def want(self, wanted: bool) -> None:
         """Hooks are a stack, so under the user's own the change waits for a later call."""
         self._wanted = wanted
-        if wanted and not self._paused:
+        if wanted and not self._paused and self._pack is not None:
             if not self._on and _innermost(True) == self._below:
                 _push(self._pack, UNPACK)
                 self._on = True

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,22 +18,21 @@ from torch.nn import Parameter
 
 from recomp_plugin.planning.program import NARROW, REPLAY, SNAPSHOT_SHIFT, Program
 from recomp_plugin.tape import ambient, foreign, narrow
-from recomp_plugin.tape.hooks import UNPACK, Hooks
-from recomp_plugin.tape.internals import C, Mode, never_compile, unrecorded
+from recomp_plugin.tape.functions import Listener, current
+from recomp_plugin.tape.hooks import Hooks
+from recomp_plugin.tape.internals import C, never_compile
 from recomp_plugin.tape.operators import OPERATORS, Operator, is_weight, operator, tensors_in
-from recomp_plugin.tape.rebinding import is_own_output, next_sequence_nr
+from recomp_plugin.tape.packer import Packer
 from recomp_plugin.tape.storage import (
-    ORDINARY,
     covers_storage,
     geometry_of,
     has_own_dispatch,
     is_plain,
     probe,
     storage_of,
-    view_storage,
 )
-from recomp_plugin.tape.tape import Dropped, Kept, Tape, Wrapped
-from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Site, Value
+from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.values import Anchor, Blank, Read, Recipe, Value
 
 _NO_KWARGS: dict[str, Any] = {}
 linear: Callable[..., Tensor] = C._nn.linear
@@ -42,38 +42,32 @@ class Unreplayable(Exception):
     """This call of an otherwise replayable operator is not."""
 
 
-class Recorder(Mode):
+class Recorder(Packer):
     """Records one call of one layer."""
 
     def __init__(self, tape: Tape, name: str, program: Program, chained: bool = False) -> None:
-        """``chained`` lets recipes reach back into the previous layer, for ``sqrt``."""
-        self.tape = tape
-        self.site = Site(name)
+        super().__init__(tape, name, chained)
         self.program = program
-        self.chained = chained
         self.position = 0
         # Off the program's path; and off it with operators that the program has never met.
         self.departed = False
         self.lost = False
-        self.function_depth = 0
         self._path, self._actions, self._quiet = program.path, program.actions, program.quiet
-        # Whether hooks are on only where the program drops a saved value.
-        self._follows_hooks = True
-        self._stream = ambient.current_stream() if torch.cuda.is_initialized() else None
 
-    def begin(self) -> foreign.Listener | None:
+    def begin(self) -> Listener | None:
         """Start recording, and return what ``end`` needs."""
-        outer, foreign.current.listener = foreign.current.listener, self
+        outer, current.listener = current.listener, self
         foreign.guard(self.tape)
         self.tape.watch(True)
         self.hooks = Hooks(self.pack, self.program.hooked[0] or not self._follows_hooks)
         self.start()
         return outer
 
-    def end(self, outer: foreign.Listener | None) -> None:
+    def end(self, outer: Listener | None) -> None:
+        self.end_saving()
         self.stop()
         self.hooks.close()
-        foreign.current.listener = outer
+        current.listener = outer
         self.tape.forget_dead_values()
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -100,6 +94,7 @@ class Recorder(Mode):
         return op.call(*args, **kwargs) if kwargs else op.call(*args)
 
     def _attend(self, op: Operator, args: Any, kwargs: Any) -> Any:
+        self.end_saving()
         if op.reshapes:
             self.tape.before_reshape(args[0])
             return op.call(*args, **kwargs)
@@ -127,6 +122,7 @@ class Recorder(Mode):
         op: Any = self._path[position] if position < len(self._path) else None
         if (
             op is None
+            or self._saving is not None
             or self._actions[position]
             or op.base != ("mm" if bias is None else "addmm")
             or type(input) is not Tensor
@@ -143,6 +139,10 @@ class Recorder(Mode):
             C._push_on_torch_dispatch_stack(self)
             self.position = position + 1
             self._switch_hooks(position)
+
+    def hold_while_saving(self, stack: ExitStack, count: int) -> None:
+        super().hold_while_saving(stack, count)
+        self._quiet = [None] * len(self._quiet)
 
     def _find_way_back(self, op: Operator) -> int:
         if not self._path:
@@ -162,12 +162,6 @@ class Recorder(Mode):
                 if storage is not None:
                     self.tape.protect_anchors(storage, count)
         self.note_writes(op.written(args, kwargs))
-
-    def note_writes(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            storage = storage_of(tensor)
-            if storage is not None:
-                self.tape.before_write(storage)
 
     def _record(self, op: Operator, action: int, args: Any, kwargs: Any) -> Any:
         recipe = None
@@ -209,10 +203,6 @@ class Recorder(Mode):
             recipe = Recipe(self.site, operator(torch.ops.aten._to_copy.default), args, {}, [])
             recipe.call = narrow.unpack
             self._drop(recipe, 0, mask)
-
-    def _on_stream(self) -> bool:
-        """Work on a side stream is left alone: a rebuild would not be ordered with it."""
-        return self._stream is None or self._stream == ambient.current_stream()
 
     def _recipe(self, op: Operator, args: Any, kwargs: Any, snapshots: int) -> Recipe:
         if (op.conditional or self._stream is not None) and self.why_pinned(op, args, kwargs):
@@ -293,114 +283,12 @@ class Recorder(Mode):
         """Whether code outside torch holds this memory; sharing with NumPy makes it fixed-size."""
         return not is_weight(tensor) and (not storage.resizable() or self.tape.is_exposed(storage))
 
-    def _dropped_here(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
-        value = self.tape.values.get(id(storage))
-        if value is None or value.original() is not storage:
-            return None
-        if value.site is self.site:
-            return value
-        if self.chained and value.seal and value.seal == (tensor._version, probe(tensor, storage)):
-            value.boundary = True
-            return value
-        # This layer keeps it, so the layer that made it has no need to rebuild it.
-        value.pinned = storage
-        return None
-
     def _seal(self, result: Any) -> None:
         for tensor in tensors_in(result):
             storage = None if tensor.is_inference() else storage_of(tensor)
             value = None if storage is None else self.tape.dropped(storage)
             if value is not None and storage is not None and value.site is self.site:
                 value.seal = tensor._version, probe(tensor, storage)
-
-    @never_compile
-    def pack(self, tensor: Tensor) -> Any:
-        if type(tensor) not in ORDINARY:
-            return self._pack_subclass(tensor)
-        try:
-            value = self._dropped_here(tensor, tensor.untyped_storage())
-        except RuntimeError:  # It has no storage.
-            value = None
-        if value is not None and not (is_plain(tensor) and self._on_stream()):
-            value = None
-        if value is not None and not self.function_depth:
-            with C._DisableTorchDispatch():
-                return Dropped(tensor, tensor.detach(), value, self.tape)
-        # Holding an operator's own output would tie a cycle through its node.
-        node = tensor.grad_fn
-        if node is not None and (self.function_depth or is_own_output(node, next_sequence_nr())):
-            with C._DisableTorchDispatch():
-                tensor = tensor.detach()
-        return Kept(tensor, self.site, self.tape if self.function_depth else None)
-
-    def _pack_subclass(self, tensor: Tensor) -> Any:
-        if type(tensor).__name__ == "DTensor":
-            return Wrapped(tensor, self.pack)
-        if tensor.grad_fn is not None:
-            with unrecorded(), C.DisableTorchFunctionSubclass():
-                tensor = tensor.detach()
-        return Kept(tensor, self.site, self.tape if self.function_depth else None)
-
-    def pause_hooks(self, paused: bool) -> None:
-        self.hooks.pause(paused)
-
-    def _hook_everything(self) -> None:
-        self._follows_hooks = False
-        self.hooks.want(True)
-
-    def run_function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A custom function may write all that it is given, and nothing it makes is replayed."""
-        tensors = list(tensors_in((args, kwargs)))
-        self.note_hidden_writes([t for t in tensors if not is_weight(t)])
-        self._hook_everything()
-        self.function_depth += 1
-        try:
-            if function.__module__.startswith("torch.") or not any(map(_has_identity, tensors)):
-                return apply(*args, **kwargs)
-            return self._apply_keeping_identities(function, apply, args, kwargs)
-        finally:
-            self.function_depth -= 1
-
-    def _apply_keeping_identities(
-        self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        """Through any hook, backward would get a parameter without its attributes or ``grad``."""
-        if not self.hooks.are_innermost:
-            return apply(*args, **kwargs)
-        self.pause_hooks(True)
-        try:
-            result = apply(*args, **kwargs)
-        finally:
-            self.pause_hooks(False)
-        nodes: set[Any] = {tensor.grad_fn for tensor in tensors_in(result)}
-        for node in nodes:
-            if node is not None and isinstance(node, function._backward_cls):
-                for saved in node._raw_saved_tensors:
-                    if saved.data is not None and not _has_identity(saved.data):
-                        saved.register_hooks(self.pack, UNPACK)
-        return result
-
-    @never_compile
-    def expose(self, memory: Tensor | UntypedStorage) -> None:
-        if isinstance(memory, UntypedStorage):
-            with unrecorded():
-                memory = view_storage(memory, (torch.uint8, (0,), (1,), 0))
-        storage = None if is_weight(memory) else storage_of(memory)
-        if storage is not None:
-            self.note_hidden_writes([memory])
-            if not self.function_depth:
-                self.tape.exposed[id(storage)] = weakref.ref(storage)
-
-    @never_compile
-    def note_hidden_writes(self, tensors: list[Tensor]) -> None:
-        with unrecorded(), torch.no_grad():
-            self.note_writes(tensors)
-
-
-def _has_identity(tensor: Tensor) -> bool:
-    if has_own_dispatch(type(tensor)):
-        return False
-    return isinstance(tensor, Parameter) or (type(tensor) is Tensor and bool(vars(tensor)))
 
 
 def can_overwrite(first: Any, result: Tensor) -> bool:

@@ -266,6 +266,7 @@ class Tracer(Mode):
     def _layer_operator(
         self, layer: _TracedLayer, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]
     ) -> Any:
+        layer.end_saving()
         pin = op.pin or layer.why_pinned(op, args, kwargs)
         if layer.function_depth and not op.foreign:
             pin = "inside a custom autograd function"

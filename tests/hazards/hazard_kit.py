@@ -153,6 +153,8 @@ def torch_state():
         torch.UntypedStorage,
         torch.autograd,
         torch.autograd.function._SingleLevelFunction,
+        torch.autograd.function.BackwardCFunction,
+        torch.autograd.function.FunctionCtx,
         torch._C._autograd,
         torch._C._nn,
     )

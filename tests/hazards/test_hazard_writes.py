@@ -538,3 +538,24 @@ def test_layer_with_nothing_to_drop_overwrites_an_earlier_anchor():
     run = train(make, {"activation_budget": int(0.8 * peak), "cost": "flops"})
     assert_same(run, plain)
     assert run.held < plain.held
+
+
+class AddWithSeparateContext(torch.autograd.Function):
+    @staticmethod
+    def forward(hidden, amount):
+        raw_memory(hidden)[100:] += amount
+        return hidden * hidden
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0], None)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0], None
+
+
+def test_custom_function_with_a_separate_context():
+    apply, own = AddWithSeparateContext.apply, dict(vars(AddWithSeparateContext))
+    check(lambda: Stack(lambda block, hidden: apply(hidden * 2, 0.1 * block.step)))
+    assert vars(AddWithSeparateContext) == own
