@@ -38,7 +38,6 @@ _CASES = [
     Case("distilgpt2", "pretrained", "distilgpt2", ("full", "sac-matmul"), below_full=0.75),
     _grown("llama-flash", "layers", 10),
     _grown("llama-flash", "sequence", 4),
-    _grown("gpt2-eager", "sequence", 4),
     Case("llama-1b-flash", "gpu", "llama-1b-flash", tuple(PEERS), idle=True),
     Case("llama-1b-eager", "gpu", "llama-1b-eager", tuple(PEERS), idle=True),
 ]
