@@ -65,7 +65,7 @@ HEAVY_OPERATORS: tuple[Setting, ...] = (
 
 def read_settings(settings: tuple[Setting, ...]) -> list[Any]:
     if settings is EVERY_OPERATOR:  # Spelt out, since it is read twice for every replay.
-        return [_dtype(), _threads(), _SMALLEST * 2 == 0, _uses_onednn()]
+        return [_dtype(), _threads(), _flushes_denormals(), _uses_onednn()]
     return [read() for read, _ in settings]
 
 

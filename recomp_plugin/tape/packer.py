@@ -76,11 +76,9 @@ class Packer(Mode):
             value = self._dropped_here(tensor, tensor.untyped_storage())
         except RuntimeError:  # It has no storage.
             value = None
-        if value is not None and not (is_plain(tensor) and self._on_stream()):
-            value = None
-        if value is not None and not self.function_depth:
+        if value is not None and not self.function_depth and is_plain(tensor) and self._on_stream():
             with C._DisableTorchDispatch():
-                return Dropped(tensor, tensor.detach(), value, self.tape)
+                return Dropped(tensor, value, self.tape)
         # Holding an operator's own output would tie a cycle through its node.
         node = tensor.grad_fn
         if node is not None and (self.function_depth or is_own_output(node, next_sequence_nr())):

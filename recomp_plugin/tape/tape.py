@@ -189,7 +189,8 @@ class Dropped:
 
     __slots__ = ("geometry", "ghost", "source", "tape", "value", "version")
 
-    def __init__(self, tensor: Tensor, detached: Tensor, value: Value, tape: Tape) -> None:
+    def __init__(self, tensor: Tensor, value: Value, tape: Tape) -> None:
+        detached = tensor.detach()
         self.source = source_of(tensor)
         self.geometry = geometry_of(detached)
         self.value = value

@@ -306,7 +306,7 @@ def _replay_in_passing(
             retained.append(weakref.ref(value))
         elif at_home or value.boundary:
             value.data, value.recipe = data, None
-    for read in recipe.reads if passing else ():
+    for read in recipe.reads:
         value = read.value
         passing[value] -= 1
         wanted = value.boundary or (value.saved and value.site is target.site)
