@@ -198,8 +198,10 @@ def test_the_minimum_works_and_is_tight(option, too_low, policy):
     assert (
         option == "activation_budget" or 0.95 * error.minimum_bytes <= peak <= error.minimum_bytes
     )
+    # The minimum allows for a learning step among held gradients, which a searched plan can beat.
+    share = 0.88 if (policy, option) == ("selective", "memory_budget") else 0.93
     with pytest.raises(BudgetError):
-        train(2, policy=policy, **{option: int(0.88 * error.minimum_bytes)})
+        train(2, policy=policy, **{option: int(share * error.minimum_bytes)})
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "RAdam", "Adafactor"])

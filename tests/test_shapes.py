@@ -38,7 +38,8 @@ def test_one_budget_holds_over_random_shapes(fused):
                 assert handle.plan.activation_peak_bytes == pytest.approx(step.peak, rel=0.1)
                 if plain.peak < 0.9 * budget:
                     roomy += 1
-                    assert step.peak >= 0.98 * plain.peak
+                    assert step.peak >= 0.99 * plain.peak
+                    assert handle.metrics["recompute/freed_mib"] == 0
                     assert handle.metrics["recompute/overhead_flops_pct"] == 0
     assert learning < 4
     assert roomy > 10
@@ -103,7 +104,7 @@ def test_padded_batches_of_new_sizes_stay_on_their_plan():
             length = draw.randint(10, 96 if index < 8 else 40)
             ids, mask = tokens(2, length), torch.arange(length) < torch.tensor([[length], [7]])
             workload.batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids}
-            workload.step()
+            assert Measured(workload.model, workload.loss).peak <= budget
             assert index < 8 or handle.metrics["recompute/overhead_time_pct"] == 0
 
 
