@@ -19,14 +19,14 @@ if TYPE_CHECKING:
         SelectiveRecomputeCallback as SelectiveRecomputeCallback,
     )
     from recomp_plugin.report.plan import Plan
-    from recomp_plugin.runtime.forecast import plan_model
+    from recomp_plugin.offline.plan_model import plan_model
     from recomp_plugin.runtime.handle import Handle
 
 _HOMES = {
     "attach": "integrations.accelerate",
     "SelectiveRecompute": "integrations.lightning",
     "SelectiveRecomputeCallback": "integrations.transformers",
-    "plan_model": "runtime.forecast",
+    "plan_model": "offline.plan_model",
     "Plan": "report.plan",
     "Handle": "runtime.handle",
 }

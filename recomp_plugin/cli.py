@@ -17,7 +17,8 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from typing import TYPE_CHECKING, NoReturn
 
-from recomp_plugin.config import POLICIES, Options
+from recomp_plugin.config import Options
+from recomp_plugin.policies import POLICIES
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.sizes import parse_size
 
@@ -181,9 +182,9 @@ def _add_estimate(commands: _Subparsers) -> None:
 
 
 def _run_estimate(arguments: argparse.Namespace) -> None:
-    from recomp_plugin.planning.closed_forms import Transformer
+    from recomp_plugin.offline.closed_forms import Transformer
     from recomp_plugin.report import plots
-    from recomp_plugin.report.estimate import Estimate
+    from recomp_plugin.offline.estimate import Estimate
 
     shape = {field.name: getattr(arguments, field.name) for field in fields(Transformer)}
     estimate = Estimate(
@@ -242,7 +243,7 @@ def _add_plan(commands: _Subparsers) -> None:
 
 
 def _run_plan(arguments: argparse.Namespace) -> None:
-    from recomp_plugin.planning.closed_forms import dtype_name
+    from recomp_plugin.offline.closed_forms import dtype_name
 
     # Whatever can be refused without torch is refused before the seconds that importing it takes.
     dtype = None if arguments.dtype is None else dtype_name(arguments.dtype)
@@ -255,7 +256,8 @@ def _run_plan(arguments: argparse.Namespace) -> None:
         max_rho=arguments.max_rho,
         layers=arguments.layers,
     )
-    from recomp_plugin.integrations.hub import plan_from_config
+    from recomp_plugin.offline.hub import plan_from_config
+    from recomp_plugin.report.text import printable
 
     with redirect_stdout(sys.stderr):
         forecast = plan_from_config(
@@ -271,11 +273,24 @@ def _run_plan(arguments: argparse.Namespace) -> None:
     if arguments.plot is not None:
         forecast.plot(arguments.plot)
         print(f"Wrote {arguments.plot}", file=sys.stderr)
-    encoding = sys.stdout.encoding or "utf-8"
-    text = json.dumps(forecast.to_dict(), indent=2) if arguments.json else str(forecast)
-    if not encoding.lower().startswith("utf"):
-        text = text.replace("  ρ", "rho").replace("²", "^2")
-    print(text.encode(encoding, "replace").decode(encoding))
+    print(printable(json.dumps(forecast.to_dict(), indent=2) if arguments.json else str(forecast)))
 
 
-_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate, _add_plan)
+def _add_build(commands: _Subparsers) -> None:
+    parser = commands.add_parser(
+        "build",
+        help="compile the native engine now, as in a container image",
+        description="Compile the native engine against the installed torch, unless that has been "
+        "done. CXX names the compiler, and TORCH_EXTENSIONS_DIR the cache.",
+    )
+    parser.set_defaults(run=_run_build)
+
+
+def _run_build(_: argparse.Namespace) -> None:
+    from recomp_plugin.execute import build
+
+    build.extension().result()
+    print(f"The native engine is ready: {build.library_path()}")
+
+
+_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate, _add_plan, _add_build)

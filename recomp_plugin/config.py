@@ -8,10 +8,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from recomp_plugin.errors import ConfigError
+from recomp_plugin.policies import POLICIES, Drops, Policy
 from recomp_plugin.sizes import Size, parse_size
 
-POLICIES = ("selective", "attention", "full", "sqrt", "none")
 COSTS = ("time", "flops")
+ENGINES = AUTO, NATIVE, PYTHON = "auto", "native", "python"
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,10 @@ class Options:
     max_rho: float = 50
     cost: str = "time"
     layers: str | type | Iterable[str | type] | None = None
+    engine: str = AUTO
 
     def __post_init__(self) -> None:
-        for option, accepted in (("policy", POLICIES), ("cost", COSTS)):
+        for option, accepted in (("policy", tuple(POLICIES)), ("cost", COSTS), ("engine", ENGINES)):
             value = getattr(self, option)
             if value not in accepted:
                 raise ConfigError(f"{option}={value!r} is unknown. Use one of: {_list(accepted)}.")
@@ -53,6 +55,16 @@ class Options:
     @property
     def has_budget(self) -> bool:
         return self.memory_budget is not None or self.activation_budget is not None
+
+    @property
+    def rules(self) -> Policy:
+        """What ``policy`` stands for."""
+        return POLICIES[self.policy]
+
+    @property
+    def drops(self) -> Drops:
+        """What a layer drops when memory does not ask for more."""
+        return Drops.NOTHING if self.rules.searches and self.has_budget else self.rules.drops
 
     @property
     def selectors(self) -> tuple[str | type, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 class ConfigError(ValueError):
@@ -42,3 +42,37 @@ class BudgetError(RuntimeError):
 
 class RecomputeWarning(UserWarning):
     """Training goes on and stays exact, but not quite as the options asked."""
+
+
+def cannot_rebuild(layer: str, cause: str) -> RebuildError:
+    return RebuildError(
+        f"Cannot rebuild an activation of layer '{layer}' exactly: {cause}. Make that change after "
+        "backward or on a clone, leave this layer out with layers=..., or use policy='none'."
+    )
+
+
+def anchor_changed(layer: str, operator: str, shape: Sequence[int]) -> RebuildError:
+    return cannot_rebuild(
+        layer,
+        f"an input of {operator}, of shape {list(shape)}, was modified by an inplace operation "
+        "between forward and backward",
+    )
+
+
+def replay_differs(layer: str, operator: str) -> RebuildError:
+    return cannot_rebuild(
+        layer,
+        f"{operator} gave other bits than in forward, so one of its inputs was modified between "
+        "forward and backward, or it is not deterministic",
+    )
+
+
+def saved_tensor_changed(
+    layer: str, shape: Sequence[int], found: int, expected: int
+) -> RuntimeError:
+    """Saved-tensor hooks switch autograd's own check off, so its message is repeated here."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {list(shape)} saved in layer '{layer}' is at version "
+        f"{found}; expected version {expected} instead. Change it after backward, or on a clone."
+    )

@@ -6,3 +6,4 @@ activation_budget: null  # the same, less weights, gradients and optimizer state
 max_rho: 50              # FLOPs per byte; applies to policy=selective with no budget
 cost: time               # what orders spans under a budget: time or flops
 layers: null             # class names or name patterns; null finds the repeated blocks
+engine: auto             # native once it is compiled; native waits for that, python never compiles

@@ -54,6 +54,8 @@ class Summary(L.Callback):
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
         if self.recompute is not None:
             rows += trade_rows(self.later_steps, **self.peaks)
+            if (engine := self.recompute.plan and self.recompute.plan.engine):
+                rows.append(("Engine", engine))
         if folder is not None and (Path(folder) / "metrics.csv").is_file():
             rows.append(("Metrics", str(Path(folder) / "metrics.csv")))
         steps = f"{trainer.global_step} step{'s' if trainer.global_step != 1 else ''}"
@@ -81,7 +83,7 @@ def trade_rows(
     return [
         ("Memory saved", f"{_size(freed)} of {_size(freed + kept)} of activations ({share:.0%})"),
         ("Peak memory", peak),
-        ("Time paid", f"{time:.1f}% more time to rebuild, {flops:.1f}% more FLOPs"),
+        ("Time paid", f"{time:.1f}% more time, {flops:.1f}% more FLOPs"),
         ("Step time", f"{typical('step_ms'):.0f} ms"),
     ]
 

@@ -11,10 +11,11 @@ import torch
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.integrations.common import Override, check_strategy
+from recomp_plugin.integrations.common import check_strategy
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.handle import Handle
+from recomp_plugin.runtime.stand_in import StandIn
 
 _PEAK = "recompute/peak_mib"
 
@@ -30,7 +31,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
     def __init__(self, policy: str = "selective", **options: Any) -> None:
         self.options = Options.from_keywords({"policy": policy, **options})
         self._handle: Handle | None = None
-        self._override: Override | None = None
+        self._stand_in: StandIn | None = None
         self._unlogged: dict[str, float] = {}
 
     @property
@@ -44,7 +45,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         return self._handle.metrics if self._handle else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handle": None, "_override": None}
+        return vars(self) | {"_handle": None, "_stand_in": None}
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """Not a Lightning hook: it is the first that the Hugging Face ``Trainer`` calls."""
@@ -75,7 +76,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
                 return training_step(*args, **kwargs)
 
         # No pair of hooks encloses training_step alone, where the loss is often computed.
-        self._override = Override(strategy, "training_step", enclose)
+        self._stand_in = StandIn(strategy, "training_step", enclose)
 
     def _note(self, metrics: dict[str, float]) -> None:
         """Of a batch with several backward passes, the one that needs most memory is logged."""
@@ -97,8 +98,8 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         self._detach()
 
     def _detach(self) -> None:
-        if self._override is not None:
-            self._override.remove()
+        if self._stand_in is not None:
+            self._stand_in.remove()
         if self._handle is not None:
             self._handle.remove()
-        self._override, self._unlogged = None, {}
+        self._stand_in, self._unlogged = None, {}

@@ -10,10 +10,11 @@ import torch
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.integrations.common import Override, check_accelerator, unwrap_optimizers
+from recomp_plugin.integrations.common import check_accelerator, unwrap_optimizers
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.handle import Handle
+from recomp_plugin.runtime.stand_in import StandIn
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -32,7 +33,7 @@ class SelectiveRecomputeCallback(TrainerCallback):
     def __init__(self, policy: str = "selective", **options: Any) -> None:
         self.options = Options.from_keywords({"policy": policy, **options})
         self._handle: Handle | None = None
-        self._overrides: list[Override] = []
+        self._stand_ins: list[StandIn] = []
 
     @property
     def plan(self) -> Plan | ProvisionalPlan | None:
@@ -45,7 +46,7 @@ class SelectiveRecomputeCallback(TrainerCallback):
         return self._handle.metrics if self._handle else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handle": None, "_overrides": []}
+        return vars(self) | {"_handle": None, "_stand_ins": []}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
@@ -58,10 +59,10 @@ class SelectiveRecomputeCallback(TrainerCallback):
             outermost=trainer.model_wrapped,
             every_rank=args.world_size > 1,
         )
-        self._overrides = [
-            Override(trainer, "compute_loss", self._compute_loss),
-            Override(trainer, "training_step", self._training_step),
-            Override(trainer, "log", self._log),
+        self._stand_ins = [
+            StandIn(trainer, "compute_loss", self._compute_loss),
+            StandIn(trainer, "training_step", self._training_step),
+            StandIn(trainer, "log", self._log),
         ]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -85,8 +86,8 @@ class SelectiveRecomputeCallback(TrainerCallback):
         return original({**logs, **self.metrics} if "loss" in logs else logs, *args, **kwargs)
 
     def _detach(self) -> None:
-        while self._overrides:
-            self._overrides.pop().remove()
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
         if self._handle is not None:
             self._handle.remove()
 

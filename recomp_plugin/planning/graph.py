@@ -2,12 +2,15 @@
 
 Identical layers give equal graphs, so each is solved once. A ``Layer`` ties a graph to the
 buffers, costs and times of one call in a trace.
+
+A value that can wait in another form, as a mask can as bits, is two values joined by the step that
+restores it. The cut then weighs keeping it, storing it and recomputing it with no special case.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,8 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recomp_plugin.planning.attention import find_attention
-from recomp_plugin.planning.program import NARROW, REPLAY, SNAPSHOT_SHIFT, Program
-from recomp_plugin.planning.trace import NEVER, Call, Floats, Kind, Origin, Trace
+from recomp_plugin.planning.placement import RECOMPUTE, Placement
+from recomp_plugin.planning.program import Action, LayerProgram
+from recomp_plugin.planning.trace import NEVER, TracedCall, Floats, Kind, Origin, Trace
 
 Ints = NDArray[np.intp]
 # The operators that a plan replays in one layer. Their results are dropped; all else is kept.
@@ -37,6 +41,7 @@ class Op(NamedTuple):
     in_place: bool = False
     reusable: bool = False
     generator_state: int = -1
+    placement: Placement = RECOMPUTE
 
 
 class Val(NamedTuple):
@@ -63,6 +68,8 @@ class Graph:
     ops: tuple[Op, ...]
     values: tuple[Val, ...]
     saves: tuple[int, ...]
+    # For each save, its autograd node, counted within the layer.
+    nodes: tuple[int, ...] = ()
     events: tuple[Event, ...] = ()
     retained: bool = False
     # The operators of the unfused attention span, and its s² floating-point values.
@@ -111,37 +118,36 @@ class Graph:
         return {value for value in used if self.values[value].producer not in choice}
 
     def running(self, choice: Choice) -> list[int]:
-        """``choice`` less the unpacking of masks that are drawn again instead."""
-        return [i for i in choice if not (self.ops[i].kind is Kind.WIDEN and i - 1 in choice)]
+        """``choice`` less the restoring of values that are recomputed instead of stored."""
+        return [i for i in choice if self.ops[i].placement is RECOMPUTE or i - 1 not in choice]
 
 
 @dataclass
 class Layer:
     """A graph as it occurred in one call."""
 
-    call: Call
+    call: TracedCall
     graph: Graph
     buffers: Ints
     costs: Ints
     # Times of the graph's operators, then of its events, then "never".
     clock: Floats
-    _programs: dict[tuple[Choice, int], Program] = field(default_factory=dict)
+    # Shared among the calls that run alike.
+    programs: dict[tuple[Choice, Action | None], LayerProgram] = field(default_factory=dict)
 
-    def program(self, choice: Choice, default: int) -> Program:
-        if (choice, default) not in self._programs:
-            actions = [0] * len(self.call.path)
-            for index in sorted(choice, reverse=True):
-                op = self.graph.ops[index]
-                copies = (self.graph.values[value] for value in op.inputs)
-                mask = sum(1 << at for at, value in enumerate(copies) if value.overwritten)
-                action = NARROW if op.kind is Kind.WIDEN else REPLAY | mask << SNAPSHOT_SHIFT
-                actions[self.call.operations[index].position] = action
-            hooked = [self.call.has_hooks] * (len(actions) + 1)
-            for save, value in zip(self.call.saves, self.graph.saves, strict=True):
-                hooked[save.position] |= self.graph.values[value].producer in choice
-            program = Program(self.call.path, actions, default, hooked=hooked)
-            self._programs[choice, default] = program
-        return self._programs[choice, default]
+    def program(self, choice: Choice, default: Action | None) -> LayerProgram:
+        if (choice, default) not in self.programs:
+            graph, call = self.graph, self.call
+            actions: list[Action | None] = [None] * len(call.path)
+            for index in graph.running(choice):
+                op = graph.ops[index]
+                copies = sum(1 << at for at, v in enumerate(op.inputs) if graph.values[v].overwritten)
+                actions[call.operations[index].position] = Action(op.placement, copies)
+            hooked = [call.has_hooks] * (len(actions) + 1)
+            for save, value in zip(call.saves, graph.saves, strict=True):
+                hooked[save.position] |= graph.values[value].producer in choice
+            self.programs[choice, default] = LayerProgram(call.path, actions, default, hooked=hooked)
+        return self.programs[choice, default]
 
 
 def build_layers(trace: Trace) -> tuple[list[Layer], Floats]:
@@ -159,11 +165,15 @@ def build_layers(trace: Trace) -> tuple[list[Layer], Floats]:
             if save.version not in droppable or version.overwritten:
                 deaths[version.buffer] = max(deaths[version.buffer], save.released)
     graphs: dict[Graph, Graph] = {}
+    alike: dict[Hashable, Layer] = {}
     layers = [_layer(trace, call, pin, deaths) for call, pin in zip(trace.calls, pins, strict=True)]
     for layer in layers:
         if layer.graph not in graphs:
             graphs[layer.graph] = _with_attention(trace, layer)
-        layer.graph = graphs[layer.graph]
+        layer.graph, call = graphs[layer.graph], layer.call
+        positions = (item.position for items in (call.operations, call.saves) for item in items)
+        course = layer.graph, call.has_hooks, *call.path, *positions
+        layer.programs = alike.setdefault(course, layer).programs
     return layers, deaths
 
 
@@ -177,7 +187,7 @@ def _pins(trace: Trace, index: int) -> list[str]:
             buffer = trace.buffers[version.buffer]
             if version.readers - {index} or buffer.origin in (Origin.STATIC, Origin.INPUT):
                 pin = pin or LAYER_OUTPUT
-            elif buffer.died > trace.turn and not version.overwritten:
+            elif buffer.died > trace.backward_start and not version.overwritten:
                 pin = pin or "still referenced when backward starts"
         if op.in_place and op.inputs[:1] and op.inputs[0] not in rebuildable:
             pin = pin or "written in place over a kept tensor"
@@ -187,7 +197,7 @@ def _pins(trace: Trace, index: int) -> list[str]:
     return pins
 
 
-def _layer(trace: Trace, call: Call, pins: list[str], deaths: Floats) -> Layer:
+def _layer(trace: Trace, call: TracedCall, pins: list[str], deaths: Floats) -> Layer:
     buffers: dict[int, int] = {}
     versions: dict[int, int] = {}
 
@@ -205,12 +215,13 @@ def _layer(trace: Trace, call: Call, pins: list[str], deaths: Floats) -> Layer:
             op.in_place,
             op.reusable,
             local(buffers, [op.generator_state])[0] if op.generator_state >= 0 else -1,
+            op.placement,
         )
         for op, pin in zip(call.operations, pins, strict=True)
     )
     saves = local(versions, (save.version for save in call.saves))
     events = _events(trace, call)
-    last_read = max((time for time, event in events if not event.is_release), default=trace.turn)
+    last_read = max((time for time, event in events if not event.is_release), default=trace.backward_start)
     producers = {value: index for index, op in enumerate(ops) for value in op.outputs}
 
     values = []
@@ -230,13 +241,14 @@ def _layer(trace: Trace, call: Call, pins: list[str], deaths: Floats) -> Layer:
             Val(buffer, producers.get(value, -1), version.overwritten, sharers, version.pin, shared)
         )
 
-    graph = Graph(ops, tuple(values), saves, tuple(e for _, e in events), trace.retains_graph)
+    nodes = local({}, (save.node for save in call.saves))
+    graph = Graph(ops, tuple(values), saves, nodes, tuple(e for _, e in events), trace.retains_graph)
     clock = [*(op.time for op in call.operations), *(time for time, _ in events), NEVER]
     costs = np.array([op.cost for op in call.operations], dtype=np.intp)
     return Layer(call, graph, np.array(list(buffers), dtype=np.intp), costs, np.array(clock))
 
 
-def _events(trace: Trace, call: Call) -> list[tuple[float, Event]]:
+def _events(trace: Trace, call: TracedCall) -> list[tuple[float, Event]]:
     events = [
         (time, Event(i, False)) for i, save in enumerate(call.saves) for time in save.unpacked
     ]
@@ -258,6 +270,6 @@ def _with_attention(trace: Trace, layer: Layer) -> Graph:
         [math.prod(buffer.shape) for buffer in buffers],
         [buffer.origin is Origin.STATIC for buffer in buffers],
     )
-    packed = {op.inputs[0] for op in graph.ops if op.kind is Kind.WIDEN}
-    quadratic = frozenset(v for v in values if buffers[v].is_float and v not in packed)
+    stored = {op.inputs[0] for op in graph.ops if op.placement is not RECOMPUTE}
+    quadratic = frozenset(v for v in values if buffers[v].is_float and v not in stored)
     return replace(graph, attention=span & graph.replayable, quadratic=quadratic)

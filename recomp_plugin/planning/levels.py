@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import cache
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.graph import NOTHING, Choice, Graph
-from recomp_plugin.planning.planner import Decision, Planner
-from recomp_plugin.planning.timeline import Room
+from recomp_plugin.planning import tiers
+from recomp_plugin.planning.planner import Prediction, Planner
+from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import NEVER, Costs, Kind, Origin, Trace
+from recomp_plugin.policies import Drops
 
 # Each replays what the one before does, and its own tier as well.
 LEVELS = NONE, ATTENTION, ELEMENTWISE, MATMUL, FULL = (
@@ -25,23 +26,20 @@ LEVELS = NONE, ATTENTION, ELEMENTWISE, MATMUL, FULL = (
 
 def preferred_level(options: Options) -> str:
     """What the policy asks for before any budget does."""
-    if options.policy != "selective":
-        return FULL if options.policy == "sqrt" else options.policy
-    if options.has_budget:
-        return NONE
+    if options.drops is not Drops.CHEAP_SPANS:
+        return {Drops.NOTHING: NONE, Drops.ATTENTION: ATTENTION}.get(options.drops, FULL)
     # Elementwise spans cost up to about 8 FLOPs a byte, and matmuls of any real depth over 256.
     return ATTENTION if options.max_rho < 1 else ELEMENTWISE if options.max_rho < 256 else MATMUL
 
 
 def leanest_level(options: Options) -> str:
-    return FULL if options.policy == "selective" else preferred_level(options)
+    return FULL if options.rules.searches else preferred_level(options)
 
 
-def replays(level: str, kind: Kind, in_attention: bool) -> bool:
+def level_replays(level: str, kind: Kind, in_attention: bool) -> bool:
     """Whether ``level`` replays an operator that can be replayed at all."""
-    tiers = {Kind.MATMUL: MATMUL, Kind.FUSED_ATTENTION: FULL}
-    tier = ATTENTION if in_attention else tiers.get(kind, ELEMENTWISE)
-    return LEVELS.index(tier) <= LEVELS.index(level)
+    tier = tiers.tier_of(kind, in_attention)
+    return LEVELS.index(FULL if tier == tiers.FUSED else tier) <= LEVELS.index(level)
 
 
 def hold_gradients(trace: Trace, whole: bool) -> None:
@@ -65,31 +63,21 @@ def hold_gradients(trace: Trace, whole: bool) -> None:
     trace.gradients = [(delayed(time), size) for time, size in trace.gradients]
 
 
-class Ladder:
-    """The plans of one trace. A rung is a level for each layer's name."""
+class LevelPlanner:
+    """The plans of one trace, each a level for each layer's name."""
 
     def __init__(self, trace: Trace, options: Options) -> None:
-        policy = "full" if options.policy == "sqrt" else options.policy
-        self.planner = Planner(trace, replace(options, policy=policy))
+        self.planner = Planner(trace, options, segment=1)
         self.planner.has_learning_steps = False
         self.names: Collection[str] = dict.fromkeys(call.key[0] for call in trace.calls)
         self._options = options
         self._choices: dict[tuple[Graph, str], Choice] = {}
 
-    def decide(self, levels: Mapping[str, str], costs: Costs, room: Room) -> Decision:
-        def fixed(blocks: bool) -> Decision:
-            return self.planner.fixed(
-                lambda layer: self._choice(layer.graph, levels[layer.call.key[0]]),
-                blocks,
-                costs,
-                room,
-            )
+    def decide(self, levels: Mapping[str, str], costs: Costs, limits: MemoryLimits) -> Prediction:
+        choices = [self._choice(each.graph, levels[each.call.key[0]]) for each in self.planner.layers]
+        return self.planner.fit_loss_head(choices, costs, limits)
 
-        decision = fixed(False)
-        blocks = self.planner.timeline.has_loss_blocks and self._options.policy != "none"
-        return fixed(True) if blocks and not decision.fits else decision
-
-    def climb(self, floor: Mapping[str, str], costs: Costs, room: Room) -> dict[str, str]:
+    def climb(self, floor: Mapping[str, str], costs: Costs, limits: MemoryLimits) -> dict[str, str]:
         """The lowest rung from ``floor`` up that fits, or the one that comes nearest."""
         top = LEVELS.index(leanest_level(self._options))
         moves = [(name, level) for level in LEVELS[1 : top + 1] for name in self.names]
@@ -105,7 +93,7 @@ class Ladder:
 
         @cache
         def excess(count: int) -> float:
-            return self.decide(rung(count), costs, room).profile.excess
+            return self.decide(rung(count), costs, limits).profile.excess
 
         # A higher level can have a higher peak, where rebuilds meet gradients that are held.
         landings = range(0, len(moves) + 1, max(1, len(self.names)))
@@ -122,7 +110,7 @@ class Ladder:
             allowed = (
                 index
                 for index in graph.replayable
-                if replays(level, graph.ops[index].kind, index in graph.attention)
+                if level_replays(level, graph.ops[index].kind, index in graph.attention)
             )
             self._choices[graph, level] = graph.needed(frozenset(allowed))
         return self._choices[graph, level]

@@ -1,4 +1,8 @@
-"""Turn a policy and the room that a step has into a choice for every layer."""
+"""Turn a policy and a step's memory limits into a choice for every layer.
+
+Invariant: whatever the search proposes is checked on the exact timeline, so ``Prediction.fits``
+never rests on an approximation.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,20 @@ import numpy as np
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.cut import Prices, cut, sweep
-from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Layer
-from recomp_plugin.planning.search import Search, cheapest, overrun
-from recomp_plugin.planning.timeline import Profile, Room, Timeline
+from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
+from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.search import Search, cheapest, greedy
+from recomp_plugin.planning.timeline import MemoryLimits, Profile, Timeline
 from recomp_plugin.planning.trace import Costs, Floats, Trace
+from recomp_plugin.policies import Drops
 
 # Replaying fused attention is priced above all else, so it is the last resort.
 _LAST_RESORT = 1000
 # A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
 _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
-# Shortages within this share of the peak of each other may share a plan.
-_LIKE = 0.01
-# The host's time for a loss's blocks, in nanoseconds.
-_BLOCKS = 3e6
+# The host's time for each way of running the loss head, in nanoseconds.
+_LOSS_HEAD_COSTS = {LossHead.WHOLE: 0.0, LossHead.BLOCKS: 3e6}
 
 
 def segment_length(layers: int) -> int:
@@ -34,14 +38,14 @@ def segment_length(layers: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Decision:
-    """A plan for one shape, with its predicted course."""
+class Prediction:
+    """A choice for every layer at one shape, and the course that the step will then take."""
 
     planner: Planner
     choices: Sequence[Choice]
-    loss_in_blocks: bool
+    loss_head: LossHead
     costs: Costs
-    room: Room
+    limits: MemoryLimits
     profile: Profile
     segment: int = 1
 
@@ -51,25 +55,18 @@ class Decision:
 
     @cached_property
     def plain(self) -> Profile:
-        if not self.loss_in_blocks and not any(self.choices):
+        if self.loss_head is LossHead.WHOLE and not any(self.choices):
             return self.profile
-        return self.planner.plain(self.costs, self.room).profile
-
-    @cached_property
-    def input_limits(self) -> list[float]:
-        """The bytes of each layer's inputs, beyond which a step has outgrown this plan."""
-        sizes, scale = self.costs.sizes.tolist(), 1 + self.room.margin
-        layers = self.planner.layers
-        return [scale * sum(sizes[index] for index in layer.call.inputs) for layer in layers]
+        return self.planner.plain(self.costs, self.limits).profile
 
     @cached_property
     def kept_bytes(self) -> int:
         """What the step holds when backward starts."""
-        return self.profile.at(self.planner.trace.turn)
+        return self.profile.at(self.planner.trace.backward_start)
 
     @cached_property
     def freed_bytes(self) -> int:
-        return self.plain.at(self.planner.trace.turn) - self.kept_bytes
+        return self.plain.at(self.planner.trace.backward_start) - self.kept_bytes
 
     @cached_property
     def step_flops(self) -> float:
@@ -77,108 +74,133 @@ class Decision:
         return float(flops.sum() - flops[self.planner.trace.extra_costs].sum())
 
     @cached_property
-    def replayed_flops(self) -> float:
-        layers, total = self.planner.layers, 0.0
-        for index, (layer, choice) in enumerate(zip(layers, self.choices, strict=True)):
-            flops = self.costs.flops[layer.costs]
-            total += flops[layer.graph.running(choice)].sum()
-            if (index + 1) % self.segment and index + 1 < len(layers):
+    def replayed(self) -> list[Ints]:
+        """For each layer, the entries of ``costs`` that backward pays for again."""
+        planner, found = self.planner, []
+        for index, choice in enumerate(self.choices):
+            found.append(planner.replayed(index, choice))
+            if (index + 1) % self.segment and index + 1 < len(self.choices):
                 # Within a segment, a layer also runs once to give the next its input.
-                pins = (op.pin for op in layer.graph.ops)
+                pins = (op.pin for op in planner.layers[index].graph.ops)
                 ops = frozenset(i for i, pin in enumerate(pins) if pin in ("", LAYER_OUTPUT))
-                total += flops[layer.graph.running(ops)].sum()
-        return float(total)
+                found[-1] = np.concatenate([found[-1], planner.replayed(index, ops)])
+        return found
 
-    @property
+    @cached_property
+    def replayed_flops(self) -> float:
+        return float(self.costs.flops[np.concatenate(self.replayed)].sum()) if self.choices else 0.0
+
+    @cached_property
+    def replayed_seconds(self) -> float:
+        """On the device."""
+        return float(sum(self.costs.seconds[costs].sum() for costs in self.replayed))
+
+    @cached_property
     def overhead_flops_pct(self) -> float:
         return 100 * self.replayed_flops / self.step_flops if self.step_flops else 0.0
+
+    def peak_with_update(self, update_bytes: int) -> int:
+        """The peak with gradients, through an optimizer's step that takes ``update_bytes``."""
+        timeline, costs = self.planner.timeline, self.costs
+        held = self.limits.gradient_bytes + timeline.survivors(costs) + timeline.inputs(costs)
+        return max(self.profile.total_peak, held + update_bytes)
 
 
 class Planner:
     """Plans for one trace, at its own shape or at any other whose costs are given."""
 
-    def __init__(self, trace: Trace, options: Options, segment: int | None = None) -> None:
+    def __init__(
+        self, trace: Trace, options: Options, segment: int | None = None, host_seconds: float = 0.0
+    ) -> None:
+        """``host_seconds`` is what the engine in use adds to each operator that it replays."""
         self.trace = trace
         self.options = options
         self.timeline = Timeline(trace)
         self.layers = self.timeline.layers
         self.costs = trace.costs()
-        self.segment = (
-            (segment or segment_length(len(self.layers))) if options.policy == "sqrt" else 1
-        )
+        self.segment = 1
+        if options.rules.has_segments:
+            self.segment = segment or segment_length(len(self.layers))
+        self.host_seconds = host_seconds
         self.has_learning_steps = True
-        self._choices: dict[tuple[str, int], Choice] = {}
-        self._by_pressure: dict[int, tuple[Sequence[Choice], bool]] = {}
+        self._loss_heads = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
+        self._replayed: dict[tuple[int, Choice], Ints] = {}
 
-    def decide(self, costs: Costs, room: Room) -> Decision:
-        """The plan that the options ask for. If none fits, the leanest that the policy allows."""
-        preferred = self.fixed(self._preferred, False, costs, room)
-        blocks = self.timeline.has_loss_blocks and self.options.policy != "none"
-        if blocks and not preferred.fits:
-            # Blocks recompute nothing, so alone they are the first thing to try.
-            preferred = self.fixed(self._preferred, True, costs, room)
-        if preferred.fits or self.options.policy != "selective":
+    def decide(self, costs: Costs, limits: MemoryLimits, quickly: bool = False) -> Prediction:
+        """The plan that the options ask for. If none fits, the leanest that the policy allows.
+
+        ``quickly`` accepts a plan that is a little dearer than the best.
+        """
+        preferred = self.fit_loss_head(self._preferred, costs, limits)
+        if preferred.fits or not self.options.rules.searches:
             return preferred
-        # With padded text most shapes are new, but a like shortage calls for a like plan.
-        pressure = round(preferred.profile.excess / preferred.profile.activation_peak / _LIKE)
-        if pressure in self._by_pressure:
-            decision = self._decision(*self._by_pressure[pressure], costs, room)
-            if -3 * _LIKE * decision.profile.activation_peak <= decision.profile.excess <= 0:
-                return decision
-        found, cost = self._search_for(blocks, costs, room)
-        if found is not None and blocks and self._is_timed(costs):
-            # A small loss head frees less than the same time spent on spans would.
-            whole, whole_cost = self._search_for(False, costs, room)
-            found = whole if whole_cost < cost + _BLOCKS else found
-        if found is None:
-            last = self.fixed(self.leanest, blocks, costs, room), self.learning(costs, room)
-            return min(last, key=lambda decision: decision.profile.excess)
-        self._by_pressure[pressure] = found.choices, found.loss_in_blocks
-        return found
+        # A small loss head frees less than the same time spent on spans would.
+        ways = self._loss_heads[0 if self._is_timed(costs) else -1 :] if self.layers else []
+        found = self._search_for(ways, costs, limits, quickly)
+        if found is not None:
+            return found
+        leanest = self.fixed(self.leanest, self._loss_heads[-1], costs, limits)
+        return min(leanest, self.learning(costs, limits), key=lambda each: each.profile.excess)
 
-    def leaner(self, decision: Decision, calls: Container[int]) -> Decision:
-        """``decision`` with ``calls`` run at the leanest."""
-        choices = [
-            _everything(layer) if index in calls else choice
-            for index, (layer, choice) in enumerate(zip(self.layers, decision.choices, strict=True))
-        ]
-        return self._decision(choices, decision.loss_in_blocks, decision.costs, decision.room)
+    def fit_loss_head(
+        self, choices: Sequence[Choice], costs: Costs, limits: MemoryLimits
+    ) -> Prediction:
+        """``choices`` with the first way of running the loss head that fits, or with the last."""
+        for loss_head in self._loss_heads:
+            prediction = self._predict(choices, loss_head, costs, limits)
+            if prediction.fits:
+                break
+        return prediction
 
-    def same_choices(self, decision: Decision, costs: Costs, room: Room) -> Decision:
-        return self._decision(decision.choices, decision.loss_in_blocks, costs, room)
+    def leaner(self, prediction: Prediction, calls: Container[int]) -> Prediction:
+        """``prediction`` with ``calls`` run at the leanest."""
+        pairs = enumerate(zip(self.layers, prediction.choices, strict=True))
+        choices = [layer.graph.everything if i in calls else own for i, (layer, own) in pairs]
+        return self._predict(choices, prediction.loss_head, prediction.costs, prediction.limits)
 
-    def plain(self, costs: Costs, room: Room) -> Decision:
-        return self.fixed(lambda _: NOTHING, False, costs, room)
+    def same_choices(self, other: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
+        return self._predict(other.choices, other.loss_head, costs, limits)
 
-    def learning(self, costs: Costs, room: Room) -> Decision:
-        """What a learning step does: replay all that can be, and take the loss in blocks."""
-        if self.options.policy == "none":
-            return self.plain(costs, room)
-        return self.fixed(_everything, self.timeline.has_loss_blocks, costs, room)
+    def plain(self, costs: Costs, limits: MemoryLimits) -> Prediction:
+        return self._predict([NOTHING] * len(self.layers), LossHead.WHOLE, costs, limits)
+
+    def learning(self, costs: Costs, limits: MemoryLimits) -> Prediction:
+        """What a learning step does: replay all that can be, under the leanest loss head."""
+        if not self.options.rules.recomputes:
+            return self.plain(costs, limits)
+        return self.fixed(lambda layer: layer.graph.everything, self._loss_heads[-1], costs, limits)
 
     def fixed(
-        self, choose: Callable[[Layer], Choice], blocks: bool, costs: Costs, room: Room
-    ) -> Decision:
-        return self._decision([choose(layer) for layer in self.layers], blocks, costs, room)
+        self,
+        choose: Callable[[Layer], Choice],
+        loss_head: LossHead,
+        costs: Costs,
+        limits: MemoryLimits,
+    ) -> Prediction:
+        return self._predict([choose(layer) for layer in self.layers], loss_head, costs, limits)
 
-    def _decision(
-        self, choices: Sequence[Choice], blocks: bool, costs: Costs, room: Room
-    ) -> Decision:
+    def _predict(
+        self, choices: Sequence[Choice], loss_head: LossHead, costs: Costs, limits: MemoryLimits
+    ) -> Prediction:
         segment = self.segment if any(choices) else 1
-        profile = self.timeline.profile(choices, blocks, costs, room, segment)
-        return Decision(self, choices, blocks, costs, room, profile, segment)
+        profile = self.timeline.profile(choices, loss_head, costs, limits, segment)
+        return Prediction(self, choices, loss_head, costs, limits, profile, segment)
 
-    def _preferred(self, layer: Layer) -> Choice:
-        policy = self.options.policy
-        if policy in ("full", "sqrt"):
-            return _everything(layer)
-        if policy == "none" or (policy == "selective" and self.options.has_budget):
-            return NOTHING
-        key = policy, id(layer)
-        if key not in self._choices:
-            rho = 0 if policy == "attention" else self.options.max_rho
-            self._choices[key] = self.up_to(layer, rho)
-        return self._choices[key]
+    def replayed(self, index: int, choice: Choice) -> Ints:
+        if (index, choice) not in self._replayed:
+            layer = self.layers[index]
+            self._replayed[index, choice] = layer.costs[layer.graph.running(choice)]
+        return self._replayed[index, choice]
+
+    @cached_property
+    def _preferred(self) -> list[Choice]:
+        drops = self.options.drops
+        if drops is Drops.NOTHING:
+            return [NOTHING] * len(self.layers)
+        if drops is Drops.EVERYTHING:
+            return [layer.graph.everything for layer in self.layers]
+        rho = 0 if drops is Drops.ATTENTION else self.options.max_rho
+        return [self.up_to(layer, rho) for layer in self.layers]
 
     def attention(self, layer: Layer) -> Choice:
         """The unfused attention span, judged as a whole: no s² float value stays."""
@@ -213,7 +235,8 @@ class Planner:
 
     def _unit_costs(self, costs: Costs) -> Floats:
         """Each operator's cost in the search, in FLOPs or nanoseconds."""
-        prices = np.array(costs.seconds * 1e9 if self._is_timed(costs) else costs.flops)
+        timed = self._is_timed(costs)
+        prices = np.array((costs.seconds + self.host_seconds) * 1e9 if timed else costs.flops)
         prices[self._fused] += _LAST_RESORT * prices.sum()
         return prices
 
@@ -227,43 +250,44 @@ class Planner:
         return sweep(replace(prices, costs=costs), self.attention(layer))
 
     @cached_property
-    def call_indices(self) -> dict[tuple[str, int], int]:
-        return {layer.call.key: index for index, layer in enumerate(self.layers)}
-
-    @cached_property
     def _fused(self) -> list[int]:
         return [int(layer.costs[index]) for layer in self.layers for index in layer.graph.fused]
 
     @cached_property
     def search(self) -> Search:
         prices, menus = self._unit_costs(self.costs), []
-        for layer in self.layers:
-            corners = sweep(self.prices(layer, prices), self._preferred(layer))
-            menus.append(list(dict.fromkeys((*corners, _everything(layer)))))
+        for layer, preferred in zip(self.layers, self._preferred, strict=True):
+            corners = sweep(self.prices(layer, prices), preferred)
+            menus.append(list(dict.fromkeys((*corners, layer.graph.everything))))
         return Search(self.timeline, menus)
 
-    def _search_for(self, blocks: bool, costs: Costs, room: Room) -> tuple[Decision | None, float]:
+    def _search_for(
+        self, ways: Sequence[LossHead], costs: Costs, limits: MemoryLimits, quickly: bool
+    ) -> Prediction | None:
         """Search, check on the exact timeline, and search again with the error taken out."""
-        if not self.layers:
-            return None, math.inf
-        search = self.search
-        offers = search.offers(blocks, costs, self._unit_costs(costs), room)
-        best, least, allowance = None, math.inf, 0.0
-        leanest = [int(offer.kept.argmin()) for offer in offers]
-        for _ in range(_CORRECTIONS):
-            picks = cheapest(offers, allowance) or leanest
-            choices = [menu[pick] for menu, pick in zip(search.menus, picks, strict=True)]
-            decision = self._decision(choices, blocks, costs, room)
-            cost = sum(offer.cost[pick] for offer, pick in zip(offers, picks, strict=True))
-            if decision.fits and cost < least:
-                best, least = decision, cost
-            error = overrun(offers, picks) - decision.profile.excess / (1 + room.margin)
-            settled = error < allowance + 0.002 * decision.profile.activation_peak
-            if (decision.fits and settled) or (picks is leanest and not decision.fits):
-                break
-            allowance = error - 1
-        return best, least
-
-
-def _everything(layer: Layer) -> Choice:
-    return layer.graph.everything
+        prices, solve = self._unit_costs(costs), greedy if quickly else cheapest
+        starts = []
+        for way in ways:
+            offers = self.search.offers(way, costs, prices, limits)
+            # Whether any plan can fit is quickly seen, and slowly searched for.
+            picks = solve(offers, 0.0) if offers.overrun.min(axis=1).max() <= 0 else None
+            cost = math.inf if picks is None else offers.total_cost(picks) + _LOSS_HEAD_COSTS[way]
+            starts.append((cost, way, offers, picks))
+        for _, way, offers, picks in sorted(reversed(starts), key=lambda start: start[0]):
+            best, least, allowance = None, math.inf, 0.0
+            leanest = offers.kept.argmin(axis=1).tolist()
+            for _ in range(_CORRECTIONS):
+                picks = picks or leanest
+                prediction = self._predict(self.search.choices(picks), way, costs, limits)
+                if prediction.fits and offers.total_cost(picks) < least:
+                    best, least = prediction, offers.total_cost(picks)
+                profile = prediction.profile
+                error = offers.loads(picks).max() - profile.excess / (1 + limits.margin)
+                settled = error < allowance + 0.002 * profile.activation_peak
+                if (prediction.fits and settled) or (picks is leanest and not prediction.fits):
+                    break
+                allowance = error - 1
+                picks = solve(offers, allowance)
+            if best is not None:
+                return best
+        return None

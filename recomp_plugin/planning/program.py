@@ -1,31 +1,45 @@
-"""What a layer does at each operator of its tape."""
+"""A layer program: what a layer's forward does at each of its operators.
+
+Invariant: it only says which results to drop. A layer that leaves it stays exact, and loses memory
+or time at worst.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
-# An action is 0 (keep the results) or a sum of these.
-REPLAY = 1
-NARROW = 2
-# From this bit up, one bit per tensor argument that will be overwritten and must be copied.
-SNAPSHOT_SHIFT = 2
+from recomp_plugin.planning.placement import RECOMPUTE, Placement
 
 
-@dataclass(frozen=True)
-class Program:
+class Action(NamedTuple):
+    """What becomes of one operator's results, if they are not simply kept."""
+
+    placement: Placement
+    # One bit for each tensor argument that will be overwritten later, and so must be copied.
+    copies: int = 0
+
+
+DROP = Action(RECOMPUTE)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerProgram:
     """The operators that a layer is expected to run, and an action for each."""
 
     path: Sequence[Hashable] = ()
-    actions: Sequence[int] = ()
+    actions: Sequence[Action | None] = ()
     # The action for an operator that is not on the path.
-    default: int = 0
+    default: Action | None = None
     # Whether the next layer may drop this one's output, as within a ``sqrt`` segment.
-    seals: bool = False
+    offers_output: bool = False
     # Before each operator and after the last: whether autograd saves a dropped value there.
     hooked: Sequence[bool] = (True,)
+    # The program in the form that an engine runs, made when that engine first meets it.
+    translations: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def quiet(self) -> list[Hashable]:
@@ -34,7 +48,7 @@ class Program:
         return [None if action or on != then else op for op, action, on, then in steps] + [None]
 
     @cached_property
-    def is_bare(self) -> bool:
+    def keeps_everything(self) -> bool:
         return not (any(self.actions) if self.path else self.default)
 
     @cached_property
@@ -57,6 +71,6 @@ class Program:
         )
 
 
-BARE = Program()
-LEANEST = Program(default=REPLAY)
-SEGMENT = Program(default=REPLAY, seals=True)
+KEEP_ALL = LayerProgram()
+DROP_ALL = LayerProgram(default=DROP)
+DROP_ALL_IN_SEGMENT = LayerProgram(default=DROP, offers_output=True)

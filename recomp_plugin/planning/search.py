@@ -1,81 +1,93 @@
 """Pick one choice per layer so that the step fits at the least cost.
 
 At any moment the step holds what earlier layers keep, plus what the live layer or the loss head
-needs. So this is a multiple-choice knapsack with one constraint per layer on a running sum, which
-a dynamic programme solves in time linear in the layers. It keeps a bounded number of states, and
-counts a buffer that several layers share only roughly; the caller checks the result on the exact
-timeline.
+needs. So this is a multiple-choice knapsack with one constraint per layer on a running sum.
+``cheapest`` solves it by dynamic programming, with a bounded number of states. ``greedy`` comes
+within about one span of that in a tenth of the time, which is what a new shape can afford.
+
+Both count a buffer that several layers share only roughly; the caller checks the result on the
+exact timeline.
 """
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from recomp_plugin.planning.graph import Choice, Ints
-from recomp_plugin.planning.timeline import Intervals, Room, Timeline, join
+from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.timeline import Intervals, MemoryLimits, Timeline, join, signed
 from recomp_plugin.planning.trace import NEVER, Costs, Floats
 
 _STATES = 512
 
 
-@dataclass(frozen=True)
-class _Window:
-    """One layer's stretch of forward and of backward, with one cell for all that lies between."""
+class Offers(NamedTuple):
+    """Tables with a row for each layer, and a column for each of its choices in order of ρ."""
 
-    forward: slice
-    backward: slice
-    buffers: Ints
-    # Where each allocation starts and ends, in a table with a row per choice.
-    cells: Ints
-    rows: int
-    width: int
-
-
-@dataclass(frozen=True)
-class Offer:
-    """For each choice of one layer: bytes kept, and by how much it alone overruns the room."""
-
+    # Bytes held from the layer's forward to its backward.
     kept: Floats
+    # By how much the layer alone overruns the limits, in its own forward or backward.
     overrun: Floats
     cost: Floats
 
+    def loads(self, picks: Sequence[int] | Ints) -> Floats:
+        """Each layer's overrun under ``picks``, with what the layers before it keep."""
+        rows = np.arange(len(picks))
+        kept = self.kept[rows, picks]
+        return np.asarray(np.cumsum(kept) - kept + self.overrun[rows, picks])
+
+    def total_cost(self, picks: Sequence[int]) -> float:
+        return float(self.cost[np.arange(len(picks)), picks].sum())
+
 
 class Search:
+    """Lays every choice of every layer out in flat arrays, so that a shape is priced at once.
+
+    A choice's own level is constant over *pieces* of time, which lie in its layer's stretch of
+    forward or of backward. One more piece stands for all that lies between the two.
+    """
+
     def __init__(self, timeline: Timeline, menus: Sequence[Sequence[Choice]]) -> None:
         self.timeline = timeline
         self.menus = menus
-        trace = timeline.trace
-        owned = [[self._owned(i, choice) for choice in menu] for i, menu in enumerate(menus)]
-        starts = [0.0, *(layer.call.start for layer in timeline.layers[1:]), trace.turn]
-        last = [layer.clock[layer.clock < NEVER].max(initial=0) + 0.45 for layer in timeline.layers]
-        ends = np.maximum.accumulate([trace.turn, *reversed(last[1:]), trace.end])[::-1]
-        every = join(
-            [timeline.base(True), timeline.base(False), *(i for row in owned for i in row)]
-        )
-        self.times = np.unique(np.concatenate([every.starts, every.ends, starts, ends]))
-        first, final = np.searchsorted(self.times, starts), np.searchsorted(self.times, ends)
-        self._windows = [
-            self._window(row, slice(first[i], first[i + 1]), slice(final[i + 1], final[i]))
-            for i, row in enumerate(owned)
-        ]
-        self._base = {
-            blocks: (base.buffers, np.searchsorted(self.times, np.concatenate(base[1:])))
-            for blocks in (False, True)
-            for base in [timeline.base(blocks)]
-        }
-        self._replayed = [
-            np.array(
-                [
-                    [index in running for index in range(len(layer.graph.ops))]
-                    for running in map(set, map(layer.graph.running, menu))
-                ],
-                dtype=np.float64,
-            ).reshape(len(menu), -1)
-            for layer, menu in zip(timeline.layers, menus, strict=True)
-        ]
+        trace, layers = timeline.trace, timeline.layers
+        starts = [0.0, *(layer.call.start for layer in layers[1:]), trace.backward_start]
+        last = [layer.clock[layer.clock < NEVER].max(initial=0) + 0.45 for layer in layers]
+        ends = np.maximum.accumulate([trace.backward_start, *reversed(last[1:]), trace.end])[::-1]
+
+        buffers, born, died, bounds, between, firsts, running, runners = ([] for _ in range(8))
+        count = 0
+        for index, (layer, menu) in enumerate(zip(layers, menus, strict=True)):
+            for choice in menu:
+                alive = self._owned(index, choice)
+                edges = starts[index], starts[index + 1], ends[index + 1], ends[index]
+                pieces, middle, first, final = _pieces(alive, *edges)
+                buffers.append(alive.buffers)
+                born.append(first + count)
+                died.append(final + count)
+                bounds.append(pieces)
+                between.append(middle + count)
+                running.append(layer.costs[layer.graph.running(choice)])
+                runners.append(np.full(len(running[-1]), len(firsts)))
+                firsts.append(count)
+                count += len(pieces)
+        self._buffers, self._cells = np.concatenate(buffers), np.concatenate([*born, *died])
+        self._bounds, self._between = np.concatenate(bounds), np.array(between)
+        self._firsts = np.array(firsts)
+        # The piece between is no time of the layer's own, and the last piece only closes the rest.
+        self._unwatched = np.concatenate([self._between, self._firsts[1:] - 1, [count - 1]])
+        self._running, self._runners = np.concatenate(running), np.concatenate(runners)
+        # A short menu is filled up with its last choice.
+        sizes = np.array([len(menu) for menu in menus])[:, None]
+        self._table = np.cumsum(sizes)[:, None] - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)
+        self._ranges: dict[LossHead, tuple[Ints, Ints]] = {}
+
+    def choices(self, picks: Sequence[int]) -> list[Choice]:
+        return [menu[min(pick, len(menu) - 1)] for menu, pick in zip(self.menus, picks, strict=True)]
 
     def _owned(self, index: int, choice: Choice) -> Intervals:
         layer = self.timeline.layers[index]
@@ -84,60 +96,66 @@ class Search:
         alone = ~np.isin(held.buffers, shared) if len(shared) else slice(None)
         return join([Intervals(held.buffers[alone], held.starts[alone], held.ends[alone]), made])
 
-    def _window(self, row: list[Intervals], forward: slice, backward: slice) -> _Window:
-        middle = forward.stop - forward.start
-        width = middle + 2 + backward.stop - backward.start
-        alive = join(row)
+    def _base_ranges(self, loss_head: LossHead) -> tuple[Ints, Ints]:
+        """The distinct ranges of the base's times that pieces cover, as pairs, and each piece's."""
+        if loss_head not in self._ranges:
+            times = self.timeline.base(loss_head)[1]
+            low = np.searchsorted(times, self._bounds, side="right") - 1
+            high = np.maximum(low + 1, np.searchsorted(times, np.roll(self._bounds, -1)))
+            low[self._unwatched], high[self._unwatched] = len(times), len(times)
+            codes, which = np.unique(low * (len(times) + 1) + high, return_inverse=True)
+            self._ranges[loss_head] = np.stack(np.divmod(codes, len(times) + 1), 1).ravel(), which
+        return self._ranges[loss_head]
 
-        def cell(times: Floats, between: int) -> Ints:
-            at = np.searchsorted(self.times, times)
-            local = np.where(
-                at >= backward.start, at - backward.start + middle + 1, middle + between
-            )
-            local = np.where(at <= forward.stop, at - forward.start, local)
-            local = np.where((at == forward.stop) & (at == backward.start), middle + 1, local)
-            return np.asarray(np.clip(local, 0, width - 1))
-
-        offsets = np.repeat(np.arange(len(row)) * width, [len(part.buffers) for part in row])
-        cells = np.concatenate([cell(alive.starts, 0) + offsets, cell(alive.ends, 1) + offsets])
-        return _Window(forward, backward, alive.buffers, cells, len(row), width)
-
-    def offers(self, blocks: bool, costs: Costs, prices: Floats, room: Room) -> list[Offer]:
+    def offers(
+        self, loss_head: LossHead, costs: Costs, prices: Floats, limits: MemoryLimits
+    ) -> Offers:
         """``prices`` holds the cost of each operator of the trace."""
-        buffers, cells = self._base[blocks]
-        sizes = costs.sizes[buffers]
-        base = np.cumsum(np.bincount(cells, np.concatenate([sizes, -sizes]), len(self.times)))
-        limit = np.minimum(
-            room.activations, room.total - self.timeline.others(self.times, costs, room)
-        )
-        over = base - (limit - room.margin_bytes) / (1 + room.margin)
-        offers = []
-        for layer, window, replayed in zip(
-            self.timeline.layers, self._windows, self._replayed, strict=True
-        ):
-            sizes = costs.sizes[window.buffers]
-            changes = np.bincount(
-                window.cells, np.concatenate([sizes, -sizes]), window.rows * window.width
-            )
-            own = np.cumsum(changes.reshape(window.rows, window.width), axis=1, dtype=np.float64)
-            around = np.concatenate(
-                [over[window.forward], [-np.inf], over[window.backward], [-np.inf]]
-            )
-            kept = own[:, window.forward.stop - window.forward.start]
-            cost = replayed @ prices[layer.costs]
-            offers.append(Offer(kept, (own + around).max(axis=1), cost))
-        return offers
+        alive, times, cells = self.timeline.base(loss_head)
+        base = np.cumsum(np.bincount(cells, signed(costs.sizes[alive.buffers]), len(times)))
+        others = self.timeline.others(times, costs, limits)
+        limit = np.minimum(limits.activations, limits.total - others)
+        over = np.append(base - (limit - limits.margin_bytes) / (1 + limits.margin), -np.inf)
+        pairs, which = self._base_ranges(loss_head)
+        most = np.maximum.reduceat(over, pairs)[::2][which]
+
+        changes = np.bincount(self._cells, signed(costs.sizes[self._buffers]), len(self._bounds))
+        own = np.cumsum(changes, dtype=np.float64)
+        overrun = np.maximum.reduceat(own + most, self._firsts)
+        cost = np.bincount(self._runners, prices[self._running], len(self._firsts)).astype(float)
+        return Offers(own[self._between][self._table], overrun[self._table], cost[self._table])
 
 
-def cheapest(offers: Sequence[Offer], allowance: float) -> list[int] | None:
-    """The index of each layer's choice, such that no overrun passes ``allowance``."""
+def _pieces(
+    alive: Intervals, start: float, handover: float, resumption: float, end: float
+) -> tuple[Floats, int, Ints, Ints]:
+    """Cut a layer's forward, ``start`` to ``handover``, and its backward into pieces.
+
+    Returns when each piece begins, which one lies between the two stretches, and the pieces at
+    which the allocations start and end.
+    """
+    times = np.unique(np.concatenate([alive.starts, alive.ends, [start, resumption]]))
+    forward = times[(start <= times) & (times < handover)]
+    backward = times[(resumption <= times) & (times < end)]
+    bounds = np.concatenate([forward, [handover], backward, [end]])
+
+    def piece(when: Floats, waits: bool) -> Ints:
+        """What ends between the stretches is still held there."""
+        at = np.maximum(0, np.searchsorted(bounds, when, side="right") - 1)
+        return np.asarray(at + (waits & (at == len(forward)) & (when > handover)))
+
+    return bounds, len(forward), piece(alive.starts, False), piece(alive.ends, True)
+
+
+def cheapest(offers: Offers, allowance: float) -> list[int] | None:
+    """The index of each layer's choice, such that no load passes ``allowance``."""
     kept, cost = np.zeros(1), np.zeros(1)
     steps = []
-    for offer in offers:
-        state, pick = np.nonzero(kept[:, None] + offer.overrun <= allowance)
+    for own_kept, own_overrun, own_cost in zip(*offers, strict=True):
+        state, pick = np.nonzero(kept[:, None] + own_overrun <= allowance)
         if not len(state):
             return None
-        kept, cost = kept[state] + offer.kept[pick], cost[state] + offer.cost[pick]
+        kept, cost = kept[state] + own_kept[pick], cost[state] + own_cost[pick]
         order = np.lexsort((cost, kept))
         best = np.minimum.accumulate(cost[order])
         order = order[np.concatenate([[True], best[1:] < best[:-1]])]
@@ -154,10 +172,34 @@ def cheapest(offers: Sequence[Offer], allowance: float) -> list[int] | None:
     return picks[::-1]
 
 
-def overrun(offers: Sequence[Offer], picks: Sequence[int]) -> float:
-    """The worst overrun of ``picks``, as ``cheapest`` reckons it."""
-    kept, worst = 0.0, -np.inf
-    for offer, pick in zip(offers, picks, strict=True):
-        worst = max(worst, kept + offer.overrun[pick])
-        kept += offer.kept[pick]
-    return float(worst)
+def greedy(offers: Offers, allowance: float) -> list[int] | None:
+    """Like ``cheapest``: take spans by their cost per byte until the step fits, then give back,
+    from the last layer to the first, what it turns out not to need."""
+    freed, added = -np.diff(offers.kept), np.diff(offers.cost)
+    ratios = np.where(freed > 0, added / np.maximum(freed, 1), np.inf)
+    # Among equals the earlier layer goes first, since what it keeps is held for longer.
+    order = np.argsort(np.maximum.accumulate(ratios, axis=1), axis=None, kind="stable")
+    layers = order // max(1, ratios.shape[1])
+
+    def taking(count: int) -> Ints:
+        return np.bincount(layers[:count], minlength=len(ratios))
+
+    def fits(count: int) -> bool:
+        return bool(offers.loads(taking(count)).max() <= allowance)
+
+    count = bisect.bisect_left(range(int(np.isfinite(ratios).sum())), True, key=fits)
+    if not fits(count):
+        return cheapest(offers, allowance)  # So near the least, keeping fewer bytes need not help.
+    picks, slack = taking(count).tolist(), np.inf
+    loads = offers.loads(picks).tolist()
+    kept, overrun, cost = (table.tolist() for table in offers)
+    for layer in reversed(range(len(picks))):
+        present = picks[layer]
+        room = allowance - loads[layer] + overrun[layer][present]
+        most = kept[layer][present] + slack
+        for pick in range(present):
+            is_cheaper = cost[layer][pick] < cost[layer][picks[layer]]
+            if is_cheaper and kept[layer][pick] <= most and overrun[layer][pick] <= room:
+                picks[layer] = pick
+        slack = min(most - kept[layer][picks[layer]], room - overrun[layer][picks[layer]])
+    return list(picks)

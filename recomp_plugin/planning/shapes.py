@@ -30,7 +30,7 @@ _VIEW_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     costs: Costs
     # The share by which sizes may be higher still.
     margin: float = 0.0
@@ -38,13 +38,18 @@ class Estimate:
     is_tight: bool = True
 
 
-class Family:
+class TraceFamily:
     """Traces of one structure. The largest is kept whole; of the others, only the costs."""
 
     def __init__(self, dims: Dims, trace: Trace) -> None:
         self.dims = dims
         self.trace = trace
         self.samples: dict[Dims, Costs] = {dims: trace.costs()}
+
+    @property
+    def reach(self) -> tuple[bool, int]:
+        """Whether the trace saw every layer's backward, and how many layer calls it saw."""
+        return not self.trace.unread_calls, len(self.trace.calls)
 
     def add(self, dims: Dims, trace: Trace) -> None:
         costs = trace.costs()
@@ -53,11 +58,12 @@ class Family:
         self.samples[dims] = costs
         if len(self.samples) > MAX_SAMPLES:
             del self.samples[next(old for old in self.samples if old not in (self.dims, dims))]
-        self.__dict__.pop("_fit", None)
+        for stale in ("_fit", "_shapes"):
+            vars(self).pop(stale, None)
 
-    def estimate(self, dims: Dims) -> Estimate | None:
+    def estimate(self, dims: Dims) -> CostEstimate | None:
         if dims in self.samples:
-            return Estimate(self.samples[dims])
+            return CostEstimate(self.samples[dims])
         # A dimension of 1 turns copies into views, so such a trace understates all others.
         if any(new > 1 and all(old[i] == 1 for old in self.samples) for i, new in enumerate(dims)):
             return None
@@ -66,11 +72,11 @@ class Family:
         )
         fitted = self._fit.predict(dims) if len(self.samples) > 2 else None
         if fitted is not None:
-            return Estimate(self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls)
+            return CostEstimate(self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls)
         larger = [old for old in self.samples if all(map(int.__ge__, old, dims))]
         bounds = (self._shrunk(old, dims) for old in larger)
         bound = min(bounds, key=lambda costs: costs.sizes.sum(), default=None)
-        return None if bound is None else Estimate(bound, _VIEW_MARGIN * falls, False)
+        return None if bound is None else CostEstimate(bound, _VIEW_MARGIN * falls, False)
 
     @cached_property
     def _fit(self) -> _PowerLaws:
@@ -82,6 +88,15 @@ class Family:
         largest = self.samples[self.dims]
         return Costs(sizes, flops, largest.seconds * (flops + 1) / (largest.flops + 1))
 
+    @cached_property
+    def _shapes(self) -> tuple[list[Dims], NDArray[np.intp], set[Dims]]:
+        """The distinct shapes, which of them each buffer has, and the weights' sorted shapes."""
+        buffers = self.trace.buffers
+        numbers: dict[Dims, int] = {}
+        which = np.array([numbers.setdefault(b.shape, len(numbers)) for b in buffers], np.intp)
+        weights = {tuple(sorted(b.shape)) for b in buffers if b.origin is Origin.STATIC}
+        return list(numbers), which, weights
+
     def _shrunk(self, old: Dims, new: Dims) -> Costs:
         """Scale a buffer down by a batch dimension that appears in its shape, and only once."""
         ratios: dict[int, float] = {}
@@ -90,8 +105,7 @@ class Family:
         ):
             ratios[before] = max(after, ratios.get(before, 0.0))
         varying = {size: ratio for size, ratio in ratios.items() if ratio < 1}
-        buffers = self.trace.buffers
-        weights = {tuple(sorted(b.shape)) for b in buffers if b.origin is Origin.STATIC}
+        shapes, which, weights = self._shapes
         widths = {size for shape in weights for size in shape}
 
         def scale(shape: Dims) -> float:
@@ -110,9 +124,8 @@ class Family:
                 default=1.0,
             )
 
-        scales = {shape: scale(shape) for shape in {buffer.shape for buffer in buffers}}
         costs = self.samples[old]
-        sizes = np.ceil(costs.sizes * np.array([scales[buffer.shape] for buffer in buffers]))
+        sizes = np.ceil(costs.sizes * np.array([scale(shape) for shape in shapes])[which])
         return Costs(sizes, costs.flops, costs.seconds)
 
 

@@ -13,13 +13,10 @@ from dataclasses import dataclass
 import networkx as nx
 
 from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Graph, Layer
-from recomp_plugin.planning.planner import Decision
+from recomp_plugin.planning.placement import KEEP, RECOMPUTE, Placement
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.tiers import ATTENTION, FUSED, PINNED, tier_of_span
 from recomp_plugin.planning.trace import Kind
-
-ELEMENTWISE, ATTENTION, MATMUL, FUSED, PINNED = (
-    "elementwise", "attention", "matmul", "fused attention", "pinned",
-)  # fmt: skip
-DROP, NARROW, KEEP = "drop", "narrow", "keep"
 
 
 @dataclass(frozen=True)
@@ -36,23 +33,23 @@ class Span:
         return self.flops / self.bytes if self.bytes > 0 and self.tier != PINNED else None
 
 
-def layer_spans(decision: Decision) -> list[tuple[Span, ...]]:
+def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
     """The spans of each layer call, dropped ones first."""
     counted: set[int] = set()
     known: dict[object, tuple[list[Span], Choice]] = {}
     result = []
-    for layer, choice in zip(decision.planner.layers, decision.choices, strict=True):
-        key = layer.graph, choice, decision.costs.sizes[layer.buffers].tobytes()
+    for layer, choice in zip(prediction.planner.layers, prediction.choices, strict=True):
+        key = layer.graph, choice, prediction.costs.sizes[layer.buffers].tobytes()
         if key not in known:
-            known[key] = _droppable(decision, layer, choice)
+            known[key] = _droppable(prediction, layer, choice)
         spans, leanest = known[key]
-        result.append((*spans, *_pinned(decision, layer, leanest, counted)))
+        result.append((*spans, *_pinned(prediction, layer, leanest, counted)))
     return result
 
 
-def _droppable(decision: Decision, layer: Layer, choice: Choice) -> tuple[list[Span], Choice]:
-    graph, planner = layer.graph, decision.planner
-    prices = planner.prices(layer, decision.costs.flops, decision.costs.sizes)
+def _droppable(prediction: Prediction, layer: Layer, choice: Choice) -> tuple[list[Span], Choice]:
+    graph, planner = layer.graph, prediction.planner
+    prices = planner.prices(layer, prediction.costs.flops, prediction.costs.sizes)
     corners = planner.corners(layer)
 
     def span(before: Choice, after: Choice) -> Span:
@@ -61,20 +58,11 @@ def _droppable(decision: Decision, layer: Layer, choice: Choice) -> tuple[list[S
             frozenset(graph.running(before))
         )
         freed = prices.bytes(before) - prices.bytes(after)
-        kinds = {graph.ops[index].kind for index in ops}
-        tier = ELEMENTWISE
-        if Kind.FUSED_ATTENTION in kinds:
-            tier = FUSED
-        elif any(graph.ops[i].kind is Kind.MATMUL and i not in graph.attention for i in ops):
-            tier = MATMUL
-        elif graph.attention.intersection(ops):
-            tier = ATTENTION
-        narrowed = Kind.WIDEN in kinds and all(
-            graph.ops[i].name in ("unpack_mask", "div_") for i in ops
-        )
-        verdict = KEEP if not after <= choice else NARROW if narrowed else DROP
-        reason = _reason(decision, tier, verdict, flops / max(freed, 1))
-        return Span(tier, tuple(graph.ops[i].name for i in ops), freed, flops, verdict, reason)
+        tier = tier_of_span(graph, ops)
+        placement = _placement(graph, ops) if after <= choice else KEEP
+        reason = placement.reason or _reason(prediction, tier, placement, flops / max(freed, 1))
+        names = tuple(graph.ops[i].name for i in ops)
+        return Span(tier, names, freed, flops, placement.name, reason)
 
     spans: list[Span] = []
     dropped = [graph.needed(choice & corner) for corner in corners] + [choice]
@@ -87,6 +75,12 @@ def _droppable(decision: Decision, layer: Layer, choice: Choice) -> tuple[list[S
             marks[max(1, len(marks) - 1) :] = [choice]  # The rest frees nothing by itself.
         spans += map(span, marks, marks[1:])
     return spans, marks[-1]
+
+
+def _placement(graph: Graph, ops: Sequence[int]) -> Placement:
+    """A span is stored if all that it runs, beside restoring, is in place on what was restored."""
+    placements = {graph.ops[index].placement for index in ops if not graph.ops[index].in_place}
+    return placements.pop() if len(placements) == 1 else RECOMPUTE
 
 
 def _one_span_at_a_time(graph: Graph, start: Choice, stages: Sequence[Choice]) -> Iterator[Choice]:
@@ -104,26 +98,24 @@ def _one_span_at_a_time(graph: Graph, start: Choice, stages: Sequence[Choice]) -
             yield start
 
 
-def _reason(decision: Decision, tier: str, verdict: str, rho: float) -> str:
-    options = decision.planner.options
-    if verdict == KEEP and tier == FUSED:
+def _reason(prediction: Prediction, tier: str, placement: Placement, rho: float) -> str:
+    options = prediction.planner.options
+    if placement is KEEP and tier == FUSED:
         return "fused attention, skipped"
-    if options.policy != "selective":
+    if not options.rules.searches:
         return f"policy={options.policy}"
-    if verdict == NARROW:
-        return "mask kept as bits"
     if options.has_budget:
-        return "fits as it is" if verdict == KEEP else "needed to fit"
-    if verdict == KEEP:
+        return "fits as it is" if placement is KEEP else "needed to fit"
+    if placement is KEEP:
         return "over max_rho"
     if tier == ATTENTION:
         return "the s² span"
     return "within max_rho" if rho <= options.max_rho else "device too small"
 
 
-def _pinned(decision: Decision, layer: Layer, leanest: Choice, counted: set[int]) -> Iterator[Span]:
+def _pinned(prediction: Prediction, layer: Layer, leanest: Choice, counted: set[int]) -> Iterator[Span]:
     """What stays even at the leanest, grouped by why."""
-    graph, timeline = layer.graph, decision.planner.timeline
+    graph, timeline = layer.graph, prediction.planner.timeline
     sizes: Counter[tuple[str, str]] = Counter()
     for index in sorted(graph.kept(leanest) | (set(graph.saves) - graph.wanted)):
         value = graph.values[index]
@@ -138,7 +130,7 @@ def _pinned(decision: Decision, layer: Layer, leanest: Choice, counted: set[int]
             why = value.pin or "overwritten after it was read"
         elif op and op.kind is Kind.FUSED_ATTENTION and why != LAYER_OUTPUT:
             why = "fused attention, skipped"
-        sizes[why, op.name if op and op.pin else ""] += int(decision.costs.sizes[buffer])
+        sizes[why, op.name if op and op.pin else ""] += int(prediction.costs.sizes[buffer])
     for (why, name), size in sizes.items():
         if size:
-            yield Span(PINNED, (name,) if name else (), size, 0, KEEP, why)
+            yield Span(PINNED, (name,) if name else (), size, 0, KEEP.name, why)

@@ -1,16 +1,22 @@
-"""Memory through one whole step, for any choice in each layer."""
+"""Memory through one whole step, for any choice in each layer.
+
+Invariant: the level at any time is the sum of the allocations alive then. The trace gives those
+that every plan makes, and ``lifetimes`` those that a choice adds.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from recomp_plugin.planning.graph import LAYER_OUTPUT, Choice, Ints, build_layers
-from recomp_plugin.planning.schedule import schedule
+from recomp_plugin.planning.lifetimes import lifetimes
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import NEVER, Costs, Floats, Origin, Trace
 
 
@@ -23,7 +29,7 @@ class Intervals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryLimits:
     """What a step may use, and what else is in memory meanwhile."""
 
     # For activations alone; and for them with gradients, the batch and leftovers.
@@ -49,7 +55,7 @@ class Profile:
     activations: Floats
     activation_peak: int
     total_peak: int
-    # The most by which the step overruns its room; at most zero if it fits.
+    # The most by which the step overruns its limits; at most zero if it fits.
     excess: float
 
     def at(self, time: float) -> int:
@@ -74,31 +80,58 @@ class Timeline:
         self._arrival_times = arrivals[:, 0]
         self._arrived = np.concatenate([[0.0], np.cumsum(arrivals[:, 1])])
         self._own: dict[tuple[int, Choice], tuple[Intervals, Intervals]] = {}
+        self._base: dict[LossHead, tuple[Intervals, Floats, Ints]] = {}
+        ways = {buffer.loss_head for buffer in trace.buffers} | {LossHead.WHOLE}
+        # The ways that the loss head can take in this step, the leanest last.
+        self.loss_heads = [way for way in LossHead if way in ways]
 
-    @property
-    def has_loss_blocks(self) -> bool:
-        return bool(len(self._origins[Origin.LOSS_BLOCK]))
+    @cached_property
+    def _surviving(self) -> list[int]:
+        return [i for i in self._origins[Origin.STEP] if self.trace.buffers[i].died == NEVER]
 
     def survivors(self, costs: Costs) -> int:
         """Bytes that the caller still holds when the step ends."""
-        made = self._origins[Origin.STEP]
-        natural = np.array([self.trace.buffers[index].died for index in made])
-        return int(costs.sizes[made[natural == NEVER]].sum())
+        return int(costs.sizes[self._surviving].sum())
 
     def inputs(self, costs: Costs) -> int:
         return int(costs.sizes[self._origins[Origin.INPUT]].sum())
 
-    def base(self, blocks: bool) -> Intervals:
-        """What every plan allocates."""
-        loss = self._origins[Origin.LOSS_BLOCK if blocks else Origin.WHOLE_LOSS]
-        buffers = np.concatenate([self._origins[Origin.STEP], loss])
-        return Intervals(buffers, self.births[buffers], self.deaths[buffers])
+    @cached_property
+    def _call_inputs(self) -> tuple[Ints, Ints]:
+        pairs = [(n, b) for n, layer in enumerate(self.layers) for b in layer.call.inputs]
+        calls, buffers = np.array(pairs, np.intp).reshape(-1, 2).T
+        return calls, buffers
+
+    def call_inputs(self, costs: Costs) -> Floats:
+        """The bytes of each layer call's inputs."""
+        calls, buffers = self._call_inputs
+        return np.bincount(calls, costs.sizes[buffers], len(self.layers)).astype(float)
+
+    @cached_property
+    def first_reads(self) -> Floats:
+        """When the step's last backward first reads what each layer call saved."""
+        start = self.trace.backward_start
+        reads = ([t for s in each.call.saves for t in s.unpacked] for each in self.layers)
+        return np.array([min((t for t in times if t > start), default=NEVER) for times in reads])
+
+    def base(self, loss_head: LossHead) -> tuple[Intervals, Floats, Ints]:
+        """What every plan allocates; the times at which that changes; and its starts, then its
+        ends, as indices of those times."""
+        if loss_head not in self._base:
+            trace = self.trace
+            loss = [i for i in self._origins[Origin.LOSS] if trace.buffers[i].loss_head is loss_head]
+            buffers = np.concatenate([self._origins[Origin.STEP], np.array(loss, np.intp)])
+            alive = Intervals(buffers, self.births[buffers], self.deaths[buffers])
+            marks = [alive.starts, alive.ends, [0.0, trace.backward_start], self._arrival_times]
+            times, cells = np.unique(np.concatenate(marks), return_inverse=True)
+            self._base[loss_head] = alive, times, cells[: 2 * len(buffers)]
+        return self._base[loss_head]
 
     def own(self, index: int, choice: Choice) -> tuple[Intervals, Intervals]:
         """What one layer adds: buffers that it keeps for longer, and ones that it makes."""
         if (index, choice) not in self._own:
             layer = self.layers[index]
-            plan = schedule(layer.graph, choice)
+            plan = lifetimes(layer.graph, choice)
             buffers = layer.buffers[plan.held]
             ends = layer.clock[plan.held_until] + plan.held_offsets
             longer = (ends > self.deaths[buffers]) & ~self.is_resident[buffers]
@@ -107,48 +140,54 @@ class Timeline:
             self._own[index, choice] = held, Intervals(layer.buffers[plan.made], starts, ends)
         return self._own[index, choice]
 
-    def others(self, times: Floats, costs: Costs, room: Room) -> Floats:
-        """Bytes beside activations that count against ``room.total``."""
-        level = np.full(len(times), float(room.gradient_bytes + self.inputs(costs)))
-        if room.fresh_gradients or room.stale_gradients:
+    def others(self, times: Floats, costs: Costs, limits: MemoryLimits) -> Floats:
+        """Bytes beside activations that count against ``limits.total``."""
+        level = np.full(len(times), float(limits.gradient_bytes + self.inputs(costs)))
+        if limits.fresh_gradients or limits.stale_gradients:
             arrived = self._arrived[np.searchsorted(self._arrival_times, times, side="right")]
             # Under sharding a gradient arrives whole, and only this rank's share of it stays.
-            share = min(1.0, room.gradient_bytes / max(1.0, self._arrived[-1]))
-            cleared = room.fresh_gradients | (times >= self.trace.turn)
+            share = min(1.0, limits.gradient_bytes / max(1.0, self._arrived[-1]))
+            cleared = limits.fresh_gradients | (times >= self.trace.backward_start)
             level -= cleared * share * (self._arrived[-1] - arrived)
-        return np.asarray(level + room.leftover_bytes * (times < self.trace.turn))
+        return np.asarray(level + limits.leftover_bytes * (times < self.trace.backward_start))
 
     def profile(
-        self, choices: Sequence[Choice], blocks: bool, costs: Costs, room: Room, segment: int = 1
+        self,
+        choices: Sequence[Choice],
+        loss_head: LossHead,
+        costs: Costs,
+        limits: MemoryLimits,
+        segment: int = 1,
     ) -> Profile:
         parts = [self.own(index, choice) for index, choice in enumerate(choices)]
         # Several layers may keep one buffer, such as a mask; it goes when the last lets go.
-        deaths = self.deaths.copy()
-        for held, _ in parts:
-            np.maximum.at(deaths, held.buffers, held.ends)
+        deaths, held = self.deaths.copy(), join([held for held, _ in parts])
+        np.maximum.at(deaths, held.buffers, held.ends)
         longer = np.flatnonzero(deaths > self.deaths)
         kept = Intervals(longer, self.deaths[longer], deaths[longer])
-        absent = self._within_segments(segment)
-        alive = join([self.base(blocks), kept, *(made for _, made in parts), absent])
-        sizes = costs.sizes[alive.buffers]
+        added = join([kept, *(made for _, made in parts), self._within_segments(segment)])
 
-        marks = np.concatenate([[0.0, self.trace.turn], self._arrival_times])
-        times, cells = np.unique(
-            np.concatenate([alive.starts, alive.ends, marks]), return_inverse=True
-        )
-        changes = np.concatenate([sizes, -sizes, np.zeros(len(marks))])
-        level = np.cumsum(np.bincount(cells, changes), dtype=np.float64)[times < NEVER]
-        times = times[times < NEVER]
-        padded = level * (1 + room.margin) + room.margin_bytes
+        # The base's times are in order already, which a stable sort makes use of.
+        base, times, cells = self.base(loss_head)
+        changes = np.bincount(cells, signed(costs.sizes[base.buffers]), len(times))
+        times = np.concatenate([times, added.starts, added.ends])
+        order = np.argsort(times, kind="stable")
+        level = np.cumsum(np.concatenate([changes, signed(costs.sizes[added.buffers])])[order])
+        times = times[order]
+        is_last = np.append(times[:-1] < times[1:], times[-1] < NEVER)
+        times, level = times[is_last], level[is_last]
+        padded = level * (1 + limits.margin) + limits.margin_bytes
         peak = math.ceil(padded.max())
-        total = math.ceil((padded + self.others(times, costs, room)).max())
-        return Profile(times, level, peak, total, max(peak - room.activations, total - room.total))
+        total = math.ceil((padded + self.others(times, costs, limits)).max())
+        return Profile(times, level, peak, total, max(peak - limits.activations, total - limits.total))
 
     def _within_segments(self, segment: int) -> Intervals:
         """Under ``sqrt``, the layer inputs that are gone until their segment is rebuilt.
 
         Start and end are swapped, which takes the buffer away for that time.
         """
+        if segment == 1:
+            return _NONE
         rows = []
         for index, (before, layer) in enumerate(zip(self.layers, self.layers[1:], strict=False), 1):
             if index % segment == 0:
@@ -166,5 +205,13 @@ class Timeline:
         return Intervals(table[0].astype(np.intp), table[1], table[2])
 
 
+_NONE = Intervals(np.zeros(0, np.intp), np.zeros(0), np.zeros(0))
+
+
 def join(parts: Sequence[Intervals]) -> Intervals:
-    return Intervals(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    return Intervals(*(np.concatenate(column) for column in zip(_NONE, *parts, strict=True)))
+
+
+def signed(sizes: Floats) -> Floats:
+    """The changes of level at the starts of allocations of these sizes, then at their ends."""
+    return np.concatenate([sizes, -sizes])

@@ -11,9 +11,12 @@ import enum
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+
+from recomp_plugin.planning.placement import RECOMPUTE, LossHead, Placement
 
 Floats = NDArray[np.float64]
 NEVER = math.inf
@@ -25,19 +28,16 @@ class Kind(enum.Enum):
     RANDOM = "random"
     MATMUL = "matmul"
     FUSED_ATTENTION = "fused attention"
-    # Not on the tape: stands for unpacking a mask that was kept as bits.
-    WIDEN = "widen"
 
 
 class Origin(enum.Enum):
     STEP = "allocated by the step"
     STATIC = "a weight or module buffer"
     INPUT = "alive before the step"
-    # Exists only under some plans: packed masks and generator states.
+    # Exists only under some plans: stored forms and generator states.
     PLAN = "allocated by a plan"
-    # Cross-entropy's backward holds two gradients: of the whole, or of one block of rows.
-    WHOLE_LOSS = "allocated by a plain loss"
-    LOSS_BLOCK = "allocated by a loss taken in blocks"
+    # Exists only under one way of running the loss head.
+    LOSS = "allocated by the loss head"
 
 
 @dataclass(slots=True)
@@ -50,6 +50,7 @@ class Buffer:
     born: float = NEVER
     died: float = NEVER
     is_float: bool = False
+    loss_head: LossHead | None = None
 
 
 @dataclass(slots=True)
@@ -80,6 +81,8 @@ class Operation:
     in_place: bool = False
     reusable: bool = False
     generator_state: int = -1
+    # Any other placement marks a step that restores the result before it from a stored form.
+    placement: Placement = RECOMPUTE
 
 
 @dataclass(slots=True)
@@ -88,13 +91,15 @@ class Save:
 
     version: int
     # How many operators the layer had run by then.
-    position: int = 0
+    position: int
+    # The number of the autograd node that saved it.
+    node: int
     unpacked: list[float] = field(default_factory=list)
     released: float = NEVER
 
 
 @dataclass(slots=True)
-class Call:
+class TracedCall:
     """One call of one layer. ``key`` is its name and how often it ran before in this step."""
 
     key: tuple[str, int]
@@ -109,11 +114,8 @@ class Call:
     forward: int = 0
     # Whether it has saved-tensor hooks of its own, under which ours cannot be switched.
     has_hooks: bool = False
-
-    @property
-    def is_unread(self) -> bool:
-        """Whether the step's backward never came for what it saved."""
-        return bool(self.saves) and not any(save.unpacked for save in self.saves)
+    # Why only the Python engine can run it; empty if the native one can.
+    python_only: str = ""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Costs:
 
     sizes: Floats
     flops: Floats
+    # On the device. What the host adds depends on the engine, and not on the shape.
     seconds: Floats
 
 
@@ -129,7 +132,7 @@ class Costs:
 class Trace:
     buffers: list[Buffer] = field(default_factory=list)
     versions: list[Version] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[TracedCall] = field(default_factory=list)
     flops: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     # Entries of ``flops`` that plain training does not run.
@@ -137,8 +140,8 @@ class Trace:
     # When each parameter's gradient first arrives, and its bytes.
     gradients: list[tuple[float, int]] = field(default_factory=list)
     # When the last layer returned, when backward began, and when the step ended.
-    head: float = 0.0
-    turn: float = NEVER
+    last_layer_end: float = 0.0
+    backward_start: float = NEVER
     end: float = NEVER
     retains_graph: bool = False
     loss_out_of_reach: bool = False
@@ -149,15 +152,25 @@ class Trace:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
 
+    @cached_property
+    def unread_calls(self) -> list[int]:
+        """The calls whose saved tensors the finished step's backward never came for."""
+        calls = enumerate(self.calls)
+        return [i for i, call in calls if call.saves and not any(s.unpacked for s in call.saves)]
+
     def at_most(self, costs: Costs) -> Costs:
         """``costs`` for a step whose loss head picks every row that it could."""
+        return replace(costs, sizes=costs.sizes * self._most_scales)
+
+    @cached_property
+    def _most_scales(self) -> Floats:
         scales = np.ones(len(self.buffers))
         for time, taken, offered in self.selections:
-            for index, buffer in enumerate(self.buffers if time > self.head else ()):
-                picked = buffer.shape[:1] == (taken,) or buffer.origin is Origin.LOSS_BLOCK
+            for index, buffer in enumerate(self.buffers if time > self.last_layer_end else ()):
+                picked = buffer.shape[:1] == (taken,) or buffer.loss_head is LossHead.BLOCKS
                 if picked and time <= buffer.born < NEVER:
                     scales[index] = max(scales[index], offered / max(1, taken))
-        return replace(costs, sizes=costs.sizes * scales)
+        return scales
 
     def structure(self) -> Hashable:
         """Equal for traces whose buffers and operators correspond one to one."""

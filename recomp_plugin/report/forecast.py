@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recomp_plugin.planning.planner import Decision
+from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.report import frontier, plots
-from recomp_plugin.report.plan import Plan, paragraph, table
+from recomp_plugin.report.plan import Plan
+from recomp_plugin.report.text import paragraph, table
 from recomp_plugin.sizes import format_bytes
 
 
@@ -27,15 +28,13 @@ class Footprint:
     def static_bytes(self) -> int:
         return sum(self.static.values())
 
-    def peak(self, decision: Decision) -> int:
+    def peak(self, prediction: Prediction) -> int:
         """As ``memory_budget`` counts it, through the optimizer's step."""
-        timeline, costs = decision.planner.timeline, decision.costs
-        stepping = self.optimizer_step + timeline.survivors(costs) + timeline.inputs(costs)
-        training = decision.profile.total_peak - self.static["gradients"]
-        return self.static_bytes + max(training, stepping)
+        beside = self.static_bytes - self.static["gradients"]
+        return beside + prediction.peak_with_update(self.optimizer_step)
 
-    def holds(self, decision: Decision) -> bool:
-        return decision.fits and self.peak(decision) <= (self.memory_budget or math.inf)
+    def holds(self, prediction: Prediction) -> bool:
+        return prediction.fits and self.peak(prediction) <= (self.memory_budget or math.inf)
 
 
 class LargestBatch(NamedTuple):
@@ -49,8 +48,8 @@ class LargestBatch(NamedTuple):
 class Forecast(Plan):
     """What ``plan_model`` returns. ``largest_batches`` is empty without a budget."""
 
-    def __init__(self, decision: Decision, footprint: Footprint) -> None:
-        super().__init__(decision)
+    def __init__(self, prediction: Prediction, footprint: Footprint) -> None:
+        super().__init__(prediction)
         self.footprint = footprint
         self.title = ""
         self.largest_batches: dict[str, LargestBatch] = {}
@@ -59,11 +58,11 @@ class Forecast(Plan):
     @property
     def peak_bytes(self) -> int:
         """The predicted peak with static state, as ``memory_budget`` counts it."""
-        return self.footprint.peak(self.decision)
+        return self.footprint.peak(self.prediction)
 
     @property
     def fits(self) -> bool:
-        return self.footprint.holds(self.decision)
+        return self.footprint.holds(self.prediction)
 
     def to_dict(self) -> dict[str, Any]:
         largest = self.largest_batches.items()
@@ -84,8 +83,8 @@ class Forecast(Plan):
         budget = footprint.memory_budget or footprint.activation_budget
         plots.save(
             path,
-            frontier.frontier(self.decision, static, budget),
-            frontier.timeline(self.decision, static, budget),
+            frontier.frontier(self.prediction, static, budget),
+            frontier.timeline(self.prediction, static, budget),
             self.title,
         )
 

@@ -7,76 +7,70 @@ from dataclasses import replace
 
 import numpy as np
 
-from recomp_plugin.config import POLICIES
+from recomp_plugin.policies import POLICIES
 from recomp_plugin.planning.graph import NOTHING, Choice, Layer
-from recomp_plugin.planning.planner import Decision, Planner
-from recomp_plugin.planning.spans import ATTENTION, ELEMENTWISE, FUSED, MATMUL
-from recomp_plugin.planning.timeline import Profile, Room
-from recomp_plugin.planning.trace import Kind
-from recomp_plugin.report.plots import Curve, Frontier, Point, Timeline
+from recomp_plugin.planning.planner import Prediction, Planner
+from recomp_plugin.planning.tiers import dearest, tier_of_span
+from recomp_plugin.planning.timeline import Profile, MemoryLimits
+from recomp_plugin.report.plots import Curve, Frontier, Point, MemoryCurves
 
 # Rising thresholds of ρ. A tier's spans lie within a factor of a few of one another.
 _THRESHOLDS = (0, *(2.0**power for power in range(-1, 18)), float("inf"))
 _CURVE_POINTS = 1500
 
 
-def frontier(decision: Decision, static: int = 0, budget: int | None = None) -> Frontier:
+def frontier(prediction: Prediction, static: int = 0, budget: int | None = None) -> Frontier:
     """Peaks include ``static`` bytes, as ``budget`` does."""
 
-    def point(plan: Decision, label: str) -> Point:
+    def point(plan: Prediction, label: str) -> Point:
         return Point(static + plan.profile.activation_peak, plan.overhead_flops_pct, label)
 
     points: list[Point] = []
-    for plan, tier in _descent(decision):
+    for plan, tier in _descent(prediction):
         if not points or point(plan, tier).peak_bytes < 0.999 * points[-1].peak_bytes:
             points.append(point(plan, tier))
-    options, others = decision.planner.options, []
+    options, others = prediction.planner.options, []
     for policy in POLICIES:
         if policy != options.policy:
-            planner = Planner(decision.planner.trace, replace(options, policy=policy))
-            plan = planner.decide(decision.costs, decision.room)
+            planner = Planner(prediction.planner.trace, replace(options, policy=policy))
+            plan = planner.decide(prediction.costs, prediction.limits)
             others.append(point(plan, f"policy={policy}"))
     label = "Peak memory" if static else "Activation peak"
-    chosen = point(decision, f"this plan ({options.policy})")
+    chosen = point(prediction, f"this plan ({options.policy})")
     return Frontier(points, others, chosen, budget, memory_label=label)
 
 
-def _descent(decision: Decision) -> Iterator[tuple[Decision, str]]:
+def _descent(prediction: Prediction) -> Iterator[tuple[Prediction, str]]:
     """Ever leaner plans from plain training on, each with the tier that it adds."""
-    planner, costs, room = decision.planner, decision.costs, Room()
-    blocks = planner.timeline.has_loss_blocks
-    yield planner.plain(costs, room), ""
-    plan = planner.fixed(lambda _: NOTHING, blocks, costs, room)
+    planner, costs, limits = prediction.planner, prediction.costs, MemoryLimits()
+    blocks = planner.timeline.loss_heads[-1]
+    yield planner.plain(costs, limits), ""
+    plan = planner.fixed(lambda _: NOTHING, blocks, costs, limits)
     yield plan, "loss head"
     stages = [lambda layer, rho=rho: planner.up_to(layer, rho) for rho in _THRESHOLDS]
     for choose in (*stages, planner.leanest):
-        before, plan = plan.choices, planner.fixed(choose, blocks, costs, room)
+        before, plan = plan.choices, planner.fixed(choose, blocks, costs, limits)
         yield plan, _tier(planner.layers, before, plan.choices)
 
 
 def _tier(layers: Sequence[Layer], before: Sequence[Choice], after: Sequence[Choice]) -> str:
     """The dearest tier among the operators that ``after`` adds."""
-    kinds, attention = set(), False
-    for layer, old, new in zip(layers, before, after, strict=True):
-        kinds |= {layer.graph.ops[index].kind for index in new - old - layer.graph.attention}
-        attention |= bool((new - old) & layer.graph.attention)
-    if Kind.FUSED_ATTENTION in kinds:
-        return FUSED
-    return MATMUL if Kind.MATMUL in kinds else ATTENTION if attention else ELEMENTWISE
+    triples = zip(layers, before, after, strict=True)
+    return dearest(tier_of_span(layer.graph, new - old) for layer, old, new in triples)
 
 
-def timeline(decision: Decision, static: int = 0, budget: int | None = None) -> Timeline:
+def timeline(prediction: Prediction, static: int = 0, budget: int | None = None) -> MemoryCurves:
     def curve(label: str, profile: Profile) -> Curve:
         # Each point is the most in its stretch of the step, so that thinning keeps the peak.
         starts = np.arange(0, len(profile.times), max(1, len(profile.times) // _CURVE_POINTS))
         levels = np.maximum.reduceat(profile.activations, starts)
         levels *= profile.activation_peak / max(1.0, levels.max())  # With the plan's margin.
-        shares = 100 * profile.times[starts] / decision.planner.trace.end
+        shares = 100 * profile.times[starts] / prediction.planner.trace.end
         return Curve(label, list(zip(shares.tolist(), (static + levels).tolist(), strict=True)))
 
-    return Timeline(
-        curve("plain", decision.plain),
-        curve("planned", decision.profile),
+    return MemoryCurves(
+        curve("plain", prediction.plain),
+        curve("planned", prediction.profile),
         budget,
         static,
         "Operators run, forward then backward (%)",

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tabulate import tabulate
-
-from recomp_plugin.planning.planner import Decision
-from recomp_plugin.planning.spans import (
-    ATTENTION,
-    DROP,
-    ELEMENTWISE,
-    FUSED,
-    KEEP,
-    MATMUL,
-    PINNED,
-    Span,
-    layer_spans,
-)
+from recomp_plugin.planning import placement
+from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.spans import Span, layer_spans
+from recomp_plugin.planning.tiers import ATTENTION, ELEMENTWISE, FUSED, MATMUL, PINNED
+from recomp_plugin.report.text import paragraph, table
 from recomp_plugin.sizes import format_bytes
 
-WIDTH = 80
 FORMAT_VERSION = 1
 TIER_TITLES = {
     ELEMENTWISE: "elementwise and norms",
@@ -35,35 +26,65 @@ TIER_TITLES = {
     PINNED: "pinned or outside layers",
 }
 _OUTSIDE = "outside the layers"
+_KEEP, _DROP = placement.KEEP.name, placement.RECOMPUTE.name
+COMPILER = "compiler"
+
+
+@dataclass(frozen=True)
+class EngineUse:
+    """What runs planned steps."""
+
+    name: str
+    # The layers that the native engine recorded in the last step; and by layer, why it left one to
+    # the Python engine. A layer with nothing to drop or to guard needs neither.
+    native_layers: Sequence[str] = ()
+    python_layers: Mapping[str, str] = field(default_factory=dict)
+    is_building: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        if self.is_building:
+            return ["Engine: python, while the native one is built in the background."]
+        notes = [f"Engine: {self.name}."]
+        for reason in dict.fromkeys(self.python_layers.values()):
+            names = [name for name, own in self.python_layers.items() if own == reason]
+            notes.append(f"The Python engine runs {fold_names(names)}: {reason}.")
+        return notes
 
 
 class Plan:
     """What a step drops and keeps. ``str(plan)`` is the full report."""
 
-    def __init__(self, decision: Decision) -> None:
-        self.decision = decision
+    def __init__(self, prediction: Prediction, engines: EngineUse | None = None) -> None:
+        self.prediction = prediction
+        self.engines = engines
+
+    @property
+    def engine(self) -> str | None:
+        """``"native"``, ``"python"`` or ``"compiler"``; None for a plan that no step has run."""
+        return None if self.engines is None else self.engines.name
 
     @property
     def activation_peak_bytes(self) -> int:
         """The predicted peak of one forward and backward, as ``activation_budget`` counts it."""
-        return self.decision.profile.activation_peak
+        return self.prediction.profile.activation_peak
 
     @cached_property
     def groups(self) -> list[tuple[tuple[str, ...], tuple[Span, ...]]]:
         """Layer names with the spans that they have in common; last, what no layer owns."""
-        decision = self.decision
+        prediction = self.prediction
         folded: dict[tuple[Span, ...], list[str]] = {}
-        for layer, spans in zip(decision.planner.layers, layer_spans(decision), strict=True):
+        for layer, spans in zip(prediction.planner.layers, layer_spans(prediction), strict=True):
             name, repeat = layer.call.key
             folded.setdefault(spans, []).append(f"{name} (call {repeat + 1})" if repeat else name)
         every = [span for spans, names in folded.items() for span in spans * len(names)]
-        freed = decision.freed_bytes - sum(span.bytes for span in every if span.decision != KEEP)
-        kept = decision.kept_bytes - sum(span.bytes for span in every if span.decision == KEEP)
-        flops = round(decision.replayed_flops) - sum(s.flops for s in every if s.decision != KEEP)
-        rest = [Span(PINNED, (), kept, 0, KEEP, "embeddings, loss head")]
+        freed = prediction.freed_bytes - sum(span.bytes for span in every if span.decision != _KEEP)
+        kept = prediction.kept_bytes - sum(span.bytes for span in every if span.decision == _KEEP)
+        flops = round(prediction.replayed_flops) - sum(s.flops for s in every if s.decision != _KEEP)
+        rest = [Span(PINNED, (), kept, 0, _KEEP, "embeddings, loss head")]
         if freed or flops:
-            why = "within sqrt segments" if decision.segment > 1 else "shared anchors, seeds"
-            rest.append(Span(PINNED, (), freed, flops, DROP, why))
+            why = "within sqrt segments" if prediction.segment > 1 else "shared anchors, seeds"
+            rest.append(Span(PINNED, (), freed, flops, _DROP, why))
         return [*((tuple(names), spans) for spans, names in folded.items()), ((), tuple(rest))]
 
     @cached_property
@@ -76,7 +97,7 @@ class Plan:
                 for span in group * max(1, len(names))
                 if span.tier == tier
             ]
-            dropped = [span for span in spans if span.decision != KEEP]
+            dropped = [span for span in spans if span.decision != _KEEP]
             size, flops = sum(s.bytes for s in spans), sum(s.flops for s in spans)
             if spans:
                 rows.append({
@@ -90,8 +111,8 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        decision, notes = self.decision, []
-        pairs = list(zip(decision.planner.layers, decision.choices, strict=True))
+        prediction, notes = self.prediction, []
+        pairs = list(zip(prediction.planner.layers, prediction.choices, strict=True))
         replayed = sum(bool(layer.graph.fused & choice) for layer, choice in pairs)
         skipped = sum(bool(layer.graph.fused) for layer, _ in pairs) - replayed
         if skipped:
@@ -101,15 +122,15 @@ class Plan:
             )
         if replayed:
             notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
-        if decision.loss_in_blocks:
-            notes.append("Cross-entropy's backward takes a block of rows at a time.")
-        if not decision.fits:
+        if prediction.loss_head.note:
+            notes.append(prediction.loss_head.note)
+        if not prediction.fits:
             notes.append("This plan is predicted not to fit.")
         return notes
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. A span's ``bytes`` and ``flops`` cover all of its ``layers``."""
-        decision = self.decision
+        prediction = self.prediction
         spans = [
             asdict(span)
             | {"layers": list(names), "operators": list(span.operators), "rho": span.rho}
@@ -119,47 +140,51 @@ class Plan:
         ]
         return {
             "format_version": FORMAT_VERSION,
-            "policy": decision.planner.options.policy,
-            "fits": decision.fits,
+            "policy": prediction.planner.options.policy,
+            "fits": prediction.fits,
             "activation_peak_bytes": self.activation_peak_bytes,
-            "plain_activation_peak_bytes": decision.plain.activation_peak,
-            "kept_bytes": decision.kept_bytes,
-            "freed_bytes": decision.freed_bytes,
-            "replayed_flops": round(decision.replayed_flops),
-            "overhead_flops_pct": decision.overhead_flops_pct,
-            "loss_in_blocks": decision.loss_in_blocks,
-            "layers": [layer.call.key[0] for layer in decision.planner.layers],
+            "plain_activation_peak_bytes": prediction.plain.activation_peak,
+            "kept_bytes": prediction.kept_bytes,
+            "freed_bytes": prediction.freed_bytes,
+            "replayed_flops": round(prediction.replayed_flops),
+            "overhead_flops_pct": prediction.overhead_flops_pct,
+            "loss_in_blocks": prediction.loss_head is LossHead.BLOCKS,
+            "layers": [layer.call.key[0] for layer in prediction.planner.layers],
             "tiers": [dict(tier) for tier in self.tiers],
             "spans": spans,
             "notes": self.notes,
+            "engine": self.engine,
+            "native_layers": list(self.engines.native_layers) if self.engines else [],
+            "python_layers": dict(self.engines.python_layers) if self.engines else {},
         }
 
     def summary(self) -> str:
         """The totals and the tier table, without the spans."""
-        decision = self.decision
+        prediction = self.prediction
         rows = [
             [TIER_TITLES[t["tier"]], format_bytes(t["bytes"]), _rho(t["rho"]),
              format_bytes(t["freed_bytes"]), _flops(t["replayed_flops"])]
             for t in self.tiers
         ]  # fmt: skip
-        saved = format_bytes(decision.kept_bytes + decision.freed_bytes)
+        saved = format_bytes(prediction.kept_bytes + prediction.freed_bytes)
         rows.append(
             [
                 "total",
                 saved,
                 "",
-                format_bytes(decision.freed_bytes),
-                _flops(decision.replayed_flops),
+                format_bytes(prediction.freed_bytes),
+                _flops(prediction.replayed_flops),
             ]
         )
         heading = (
-            f"Recompute plan, policy={decision.planner.options.policy}: activation peak "
+            f"Recompute plan, policy={prediction.planner.options.policy}: activation peak "
             f"{format_bytes(self.activation_peak_bytes)} predicted, against "
-            f"{format_bytes(decision.plain.activation_peak)} in plain training, for "
-            f"{decision.overhead_flops_pct:.1f}% more FLOPs."
+            f"{format_bytes(prediction.plain.activation_peak)} in plain training, for "
+            f"{prediction.overhead_flops_pct:.1f}% more FLOPs."
         )
         tiers = table(rows, ["tier", "saved", "ρ", "freed", "FLOPs replayed"], "lrrrr")
-        return "\n".join([paragraph(heading), tiers, *map(paragraph, self.notes)])
+        notes = self.notes + (self.engines.notes if self.engines else [])
+        return "\n".join([paragraph(heading), tiers, *map(paragraph, notes)])
 
     def __str__(self) -> str:
         parts = [self.summary()]
@@ -172,17 +197,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan: activation peak {format_bytes(self.activation_peak_bytes)}>"
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, WIDTH, break_on_hyphens=False)
-
-
-def table(rows: Sequence[Sequence[str]], headers: Sequence[str], alignment: str) -> str:
-    align = [{"l": "left", "r": "right"}[side] for side in alignment]
-    return str(
-        tabulate(rows, headers, "simple", colalign=align if rows else None, disable_numparse=True)
-    )
 
 
 def fold_names(names: Sequence[str]) -> str:

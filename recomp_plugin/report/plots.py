@@ -68,7 +68,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class MemoryCurves:
     """One step before and after planning. The curves include ``static_bytes``."""
 
     before: Curve
@@ -79,7 +79,7 @@ class Timeline:
 
 
 def draw(
-    frontier: Frontier | None = None, timeline: Timeline | None = None, title: str = ""
+    frontier: Frontier | None = None, timeline: MemoryCurves | None = None, title: str = ""
 ) -> Figure:
     """Return a figure with the given panels side by side."""
     count = (frontier is not None) + (timeline is not None)
@@ -115,7 +115,7 @@ def draw(
 def save(
     path: str | Path,
     frontier: Frontier | None = None,
-    timeline: Timeline | None = None,
+    timeline: MemoryCurves | None = None,
     title: str = "",
 ) -> None:
     """Draw the panels into ``path``, in the format that its suffix names."""
@@ -180,7 +180,7 @@ def _draw_frontier(axes: Axes, frontier: Frontier) -> None:
     axes.set_ylabel(frontier.overhead_label)
 
 
-def _draw_timeline(axes: Axes, timeline: Timeline) -> None:
+def _draw_timeline(axes: Axes, timeline: MemoryCurves) -> None:
     largest = max(size for _, size in (*timeline.before.points, *timeline.after.points))
     unit, unit_name = _unit(largest)
     floor = timeline.static_bytes / unit

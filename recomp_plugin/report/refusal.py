@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from recomp_plugin.config import Options
 from recomp_plugin.errors import BudgetError
 from recomp_plugin.sizes import MIB, format_bytes
 
@@ -31,7 +32,7 @@ def refuse_step(
     budget: int,
     minimum: int,
     breakdown: Mapping[str, int],
-    policy: str,
+    options: Options,
     loss_out_of_reach: bool,
 ) -> BudgetError:
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
@@ -44,8 +45,8 @@ def refuse_step(
         parts.append("Only activations and the loss head count against activation_budget.")
     elif static > min(budget, dynamic):
         parts.append(_STATIC_REMEDY)
-    if policy not in ("selective", "full", "sqrt"):
-        parts.append(f"policy='{policy}' limits what may be dropped; policy='selective' does not.")
+    if not options.rules.can_drop_everything:
+        parts.append(f"policy='{options.policy}' limits what may be dropped; policy='selective' does not.")
     if loss_out_of_reach:
         parts.append(
             "The loss is computed outside the model, where it is only measured: compute it under "

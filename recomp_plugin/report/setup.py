@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from recomp_plugin.config import Options
-from recomp_plugin.planning.spans import ATTENTION, ELEMENTWISE, MATMUL
-from recomp_plugin.report.plan import FORMAT_VERSION, TIER_TITLES, fold_names, paragraph, table
+from recomp_plugin.planning.tiers import ATTENTION, ELEMENTWISE, MATMUL
+from recomp_plugin.report.plan import FORMAT_VERSION, TIER_TITLES, fold_names
+from recomp_plugin.report.text import paragraph, table
 from recomp_plugin.sizes import format_bytes
 
 
@@ -29,6 +30,7 @@ class ProvisionalPlan:
     head_size: int | None
     notes: Sequence[str] = ()
     activation_peak_bytes: None = None
+    engine: None = None
 
     @property
     def tiers(self) -> dict[str, tuple[float, float] | None]:

@@ -11,11 +11,15 @@ from torch.optim import Optimizer
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
+from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
-from recomp_plugin.runtime.engine import Engine
-from recomp_plugin.runtime.parallel import Parallelism
-from recomp_plugin.runtime.step import BATCH
+from recomp_plugin.runtime.controller import Controller
+from recomp_plugin.runtime.inspection import ONE_LAYER, inspect_model
+from recomp_plugin.runtime.layers import find_layers, inside_compiler
+from recomp_plugin.runtime.notices import announce
+from recomp_plugin.runtime.session import Session
+from recomp_plugin.runtime.wrapper import owners_within
 
 
 class Handle:
@@ -30,34 +34,49 @@ class Handle:
         outermost: nn.Module | None = None,
         every_rank: bool = False,
         on_step: Callable[[dict[str, float]], None] | None = None,
+        log: Callable[..., None] | None = None,
     ) -> None:
         """``outermost`` is the host's wrapper around ``model``, such as DDP, if there is one.
 
         A host whose optimizers may come later, or be replaced, gives a function that lists them.
+        Each step's metrics go to ``on_step``; or to ``log``, with the updates so far as ``step``.
         """
         if not isinstance(model, nn.Module):
             raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         parallel = Parallelism(model if outermost is None else outermost, options, every_rank)
-        listed = optimizers if callable(optimizers) else tuple
+        named = [] if callable(optimizers) else list(optimizers)
         try:
-            self._engine = Engine(
-                model, options, optimizers() if callable(optimizers) else optimizers, parallel
-            )
+            layers = parallel.fit_layers(model, find_layers(model, options.selectors))
+            layers = inside_compiler(layers)
+            listed = optimizers if callable(optimizers) else named.copy
+            controller = Controller(model, options, listed, parallel, len(layers))
         except BaseException:
             parallel.close()
             raise
-        self._engine.list_optimizers = listed
-        self._engine.on_step = on_step
+        for owner in owners_within(model):
+            owner.remove()
+            controller.notices.warn(
+                "twice", "This model was already attached; the new options replace the old."
+            )
+        if not layers:
+            controller.notices.warn("one layer", ONE_LAYER)
+        self._provisional = inspect_model(controller, layers)
+        announce(self._provisional.summary)
+        self._reporter, updates = controller.reporter, controller.updates
+        self._reporter.on_step = on_step
+        if log is not None:
+            self._reporter.on_step = lambda metrics: log(dict(metrics), step=updates.count())
+        self._session = Session(controller, layers)
 
     @property
     def plan(self) -> Plan | ProvisionalPlan:
         """The plan for the last step's shape; provisional before the first step."""
-        return self._engine.plan
+        return self._reporter.plan or self._provisional
 
     @property
     def metrics(self) -> dict[str, float]:
         """The ``recompute/`` metrics of the last finished step; empty before the first."""
-        return dict(self._engine.metrics)
+        return dict(self._reporter.metrics)
 
     def step(self, batch: Any = None) -> AbstractContextManager[None]:
         """Enclose a forward and its loss, so that a loss outside the model is planned as well.
@@ -65,11 +84,11 @@ class Handle:
         Backward may run inside the block or after it. With ``batch``, the step begins here and is
         known by the batch's shapes, rather than at the first call into the model.
         """
-        return self._engine.scope("" if batch is None else BATCH, batch)
+        return self._session.scope(batch)
 
     def remove(self) -> None:
         """Leave the model as it was found. Outstanding forwards can still run their backward."""
-        self._engine.remove()
+        self._session.remove()
 
     def __enter__(self) -> Handle:
         return self

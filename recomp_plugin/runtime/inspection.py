@@ -1,21 +1,14 @@
-"""Look at a model at setup, and print reports."""
+"""Look at a model before it has run."""
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import nn
 
+from recomp_plugin._torch.modules import Named
 from recomp_plugin.report.setup import ProvisionalPlan
-from recomp_plugin.runtime import device as devices
-from recomp_plugin.runtime.layers import Named
-from recomp_plugin.runtime.parallel import is_rank_zero
-
-if TYPE_CHECKING:
-    from recomp_plugin.runtime.engine import Engine
+from recomp_plugin.runtime.controller import Controller
 
 ONE_LAYER = (
     "No repeated layers were found, so the model is treated as one layer. Naming its blocks with "
@@ -25,8 +18,8 @@ _NO_OPTIMIZER = "No optimizer was given, so its state counts only from its first
 _HEAD_SIZE_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 
 
-def inspect_model(engine: Engine, found: Named) -> ProvisionalPlan:
-    layers = found or [(type(engine.model).__name__, engine.model)]
+def inspect_model(controller: Controller, found: Named) -> ProvisionalPlan:
+    layers = found or [(type(controller.model).__name__, controller.model)]
     modules = [module for _, layer in layers for module in layer.modules()]
     weights = [
         (module, weight)
@@ -42,33 +35,18 @@ def inspect_model(engine: Engine, found: Named) -> ProvisionalPlan:
     ]
     sizes = (getattr(module, name, None) for module in modules for name in _HEAD_SIZE_NAMES)
     notes = [] if found else [ONE_LAYER]
-    if not engine.optimizers and engine.options.memory_budget is not None:
+    if not controller.updates.optimizers() and controller.options.memory_budget is not None:
         notes.append(_NO_OPTIMIZER)
     return ProvisionalPlan(
-        engine.options,
+        controller.options,
         [name or type(module).__name__ for name, module in layers],
         list(dict.fromkeys(type(module).__name__ for _, module in layers)),
-        engine.statics.breakdown(),
-        str(engine.statics.device),
-        engine.budget.device_limit,
-        devices.margin(engine.statics.device),
+        controller.statics.breakdown(),
+        str(controller.statics.device.torch_device),
+        controller.budget.device_limit,
+        controller.statics.device.margin,
         max((w.itemsize for _, w in weights if w.is_floating_point()), default=4),
         depths,
         next((size for size in sizes if isinstance(size, int)), None),
         notes,
     )
-
-
-def announce(report: str | Callable[[], str]) -> None:
-    """Print on rank zero, also to a stream that cannot encode Greek."""
-    if is_rank_zero():
-        text = report if isinstance(report, str) else report()
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        if not encoding.lower().startswith("utf"):
-            text = (
-                text.replace("  ρ", "rho")
-                .replace("²", "^2")
-                .encode(encoding, "replace")
-                .decode(encoding)
-            )
-        print(f"\n{text}\n", flush=True)

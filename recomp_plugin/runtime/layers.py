@@ -8,12 +8,15 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from recomp_plugin._torch.modules import (
+    COMPILED_CHILD,
+    WRAPPER_CHILDREN,
+    Named,
+    children_of,
+    is_callable,
+    unsplit_classes,
+)
 from recomp_plugin.errors import ConfigError
-
-Named = list[tuple[str, nn.Module]]
-
-# What DDP, torch.compile, Fabric and torch's checkpoint wrapper add to a module's name.
-_WRAPPER_PARTS = ("module", "_orig_mod", "_forward_module", "_checkpoint_wrapped_module")
 
 
 def find_layers(model: nn.Module, selectors: Sequence[str | type] = ()) -> Named:
@@ -21,7 +24,7 @@ def find_layers(model: nn.Module, selectors: Sequence[str | type] = ()) -> Named
     if selectors:
         return _selected(model, selectors)
     # transformers' hints also name embeddings and whole stages, so the tree is asked first.
-    hints = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    hints = {name for m in model.modules() for name in unsplit_classes(m)}
     return _unique(_repeated(model, "", set())) or _unique(_repeated(model, "", hints))
 
 
@@ -33,13 +36,8 @@ def _unique(found: Iterator[tuple[str, nn.Module]]) -> Named:
 
 
 def _children(module: nn.Module, prefix: str) -> Named:
-    # Not named_children(), which hides a block that is listed several times to share its weights.
-    items = module._modules.items()
+    items = children_of(module).items()
     return [(f"{prefix}.{name}".lstrip("."), child) for name, child in items if child is not None]
-
-
-def is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _matrices(module: nn.Module) -> int:
@@ -131,7 +129,7 @@ def _selected(model: nn.Module, selectors: Sequence[str | type]) -> Named:
 def _matches(name: str, module: nn.Module, selector: str | type) -> bool:
     if isinstance(selector, type):
         return isinstance(module, selector)
-    parts = [part for part in name.split(".") if part not in _WRAPPER_PARTS]
+    parts = [part for part in name.split(".") if part not in WRAPPER_CHILDREN]
     # A pattern may leave out leading parts, such as the attribute of a LightningModule.
     names = [name, *(".".join(parts[start:]) for start in range(len(parts)))]
     classes = [kind.__name__ for kind in type(module).__mro__ if kind not in nn.Module.__mro__]
@@ -157,3 +155,13 @@ def whole_model(model: nn.Module) -> Named:
         for name, m in model.named_modules()
         if is_callable(m) and (not name or _children(m, name))
     ]
+
+
+def inside_compiler(layers: Named) -> Named:
+    """Tags only reach the compiler from within, so a compiled layer stands for its original."""
+    found: dict[nn.Module, str] = {}
+    for name, module in layers:
+        while (inner := children_of(module).get(COMPILED_CHILD)) is not None:
+            name, module = f"{name}.{COMPILED_CHILD}", inner
+        found.setdefault(module, name.lstrip("."))
+    return [(name, module) for module, name in found.items()]

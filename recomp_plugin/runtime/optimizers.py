@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from recomp_plugin._torch.tensors import local, sparse_parts
+from recomp_plugin.devices import device_for
+
 
 class _Needs(NamedTuple):
     """In multiples of a parameter's bytes."""
@@ -21,11 +24,6 @@ class _Needs(NamedTuple):
     foreach: int
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     shards = (local(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
     return sum(_bytes(shard) for shard in shards if shard.device == device)
@@ -33,7 +31,7 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 
 def _bytes(tensor: Tensor) -> int:
     if tensor.is_sparse:
-        return tensor._values().nbytes + tensor._indices().nbytes
+        return sum(part.nbytes for part in sparse_parts(tensor))
     return tensor.numel() * tensor.itemsize
 
 
@@ -83,7 +81,7 @@ def step_bytes(optimizer: Optimizer, device: torch.device) -> int:
         decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
         copies = int(bool(decays or group.get("maximize")))
         foreach = group.get("foreach", False)
-        if foreach or (foreach is None and device.type == "cuda"):
+        if foreach or (foreach is None and device_for(device).prefers_foreach):
             most = max(most, (needs.foreach + copies) * sum(sizes))
         for before, size in zip([0, *sizes], sizes, strict=False):
             most = max(most, (needs.current + copies) * size + needs.left_over * before)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from recomp_plugin._torch.fsdp import GATHERED
+from recomp_plugin._torch.tensors import local
+from recomp_plugin.devices import device_for
+from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.runtime import optimizers as optimizer_memory
-from recomp_plugin.runtime.optimizers import bytes_on, local
-from recomp_plugin.runtime.parallel import Parallelism
-from recomp_plugin.tape.distributed import GATHERED
+from recomp_plugin.runtime.optimizers import bytes_on
 from recomp_plugin.tape.storage import storage_of
 
 
@@ -31,28 +33,29 @@ class Statics:
         self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
         # Lightning's toggle_optimizer freezes parameters whose gradients stay in memory.
         self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
-        self.device = parallel.offloaded_from or _main_device(self._parameters)
-        self._gradient_sizes = [bytes_on(self.device, [p]) for p in self._trainable]
+        where = parallel.computing_device() or _main_device(self._parameters)
+        self.device = device_for(where)
+        self._gradient_sizes = [bytes_on(where, [p]) for p in self._trainable]
         self.form = self._form()
         self._stamp = self._state_stamp(), parallel.stamp()
 
-        self.weights = bytes_on(self.device, [*self._parameters, *model.buffers()])
+        self.weights = bytes_on(where, [*self._parameters, *model.buffers()])
         self.gradients = sum(self._gradient_sizes)
-        states = [optimizer_memory.state_bytes(o, self.device) for o in optimizers]
+        states = [optimizer_memory.state_bytes(o, where) for o in optimizers]
         self.optimizer_present = sum(present for present, _ in states)
         self.optimizer = sum(expected for _, expected in states)
-        steps = (optimizer_memory.step_bytes(o, self.device) for o in optimizers)
-        self._buckets = parallel.bucket_bytes(self.gradients)
-        gathered = parallel.gathered_peak(self.device)
+        steps = (optimizer_memory.step_bytes(o, where) for o in optimizers)
+        self._buckets = parallel.lasting_bytes(self.gradients)
+        gathered, freed = parallel.step_bytes(self.device)
         self.communication = self._buckets + gathered
         # The optimizer's temporaries can use the room that gathered weights have left by then.
-        self.optimizer_step = max(0, max(steps, default=0) - gathered * parallel.frees_gathered)
+        self.optimizer_step = max(0, max(steps, default=0) - freed)
 
     def _form(self) -> tuple[object, ...]:
         """Changes when the model is moved, cast, frozen or unfrozen."""
         first = self._parameters[:1]
         trainable = hash(tuple([p.requires_grad for p in self._parameters]))
-        return trainable, *((p.device, p.dtype) for p in first)
+        return trainable, *[(p.device, p.dtype) for p in first]
 
     def _state_stamp(self) -> list[tuple[int, int]]:
         return [(len(o.state), len(o.param_groups)) for o in self._optimizers]
@@ -65,7 +68,7 @@ class Statics:
         )
 
     def communication_present(self) -> int:
-        return self._buckets + self._parallel.gathered_now()
+        return self._buckets + self._parallel.present_step_bytes()
 
     def gradients_present(self) -> int:
         if self._parallel.pins_gradients:
@@ -87,7 +90,7 @@ class Statics:
         storages = (storage_of(local(t)) for t in tensors if not nn.parameter.is_lazy(t))
         own: dict[int, Any] = {id(storage): None for storage in storages if storage is not None}
         # A live view, since FSDP2 makes its storages during the first step.
-        return ChainMap(own, GATHERED) if self._parallel.sharded else own
+        return ChainMap(own, GATHERED) if self._parallel.regathers_weights else own
 
 
 def _local_optimizer(optimizer: Optimizer) -> Optimizer:

@@ -1,44 +1,78 @@
-"""Watch optimizer steps, to find unnamed optimizers and to foresee when gradients are cleared."""
+"""Watch optimizer steps: to find optimizers, count updates, and foresee when gradients go."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from recomp_plugin.tape.internals import never_compile
+from recomp_plugin._torch.compiler import never_compile
 
 
 class Updates:
-    def __init__(self, model: nn.Module) -> None:
-        # The optimizers that have been seen to update this model.
-        self.optimizers: list[Optimizer] = []
+    def __init__(self, model: nn.Module, list_named: Callable[[], Sequence[Optimizer]]) -> None:
+        """``list_named`` gives the optimizers that the user or the host has named."""
         self._model = model
+        self._list_named = list_named
+        self._named = list(list_named())
+        # The optimizers that have been seen to update this model, and the others.
+        self._seen: list[Optimizer] = []
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated = False
         self._clears_late: bool | None = None
-        _watching.add(self)
-        _install()
+        # Updates are counted on the first optimizer that trains the model.
+        self._counted: Optimizer | None = None
+        self._counted_state: object = None
+        self._count = 0
+        # The hook is global, so it must not keep a forgotten model alive.
+        note_update = weakref.WeakMethod(self._note_update)
 
-    def remove(self) -> None:
-        _watching.discard(self)
-        while _hooks and not _watching:
-            _hooks.pop().remove()
+        # A compiled optimizer step would otherwise trace into it.
+        @never_compile
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
+            if (note := note_update()) is not None:
+                note(optimizer)
 
-    def note_update(self, optimizer: Optimizer) -> None:
+        self.remove = weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._list_named() or self._named or self._seen)
+
+    def _trains_model(self, optimizer: Optimizer) -> bool:
+        own = set(map(id, self._model.parameters()))
+        return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
+
+    def _note_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._strangers:
             return
         # A host's wrapper shares its groups with the optimizer inside it.
-        if not any(optimizer.param_groups is known.param_groups for known in self.optimizers):
-            own = {id(parameter) for parameter in self._model.parameters()}
-            if not any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+        if not any(optimizer.param_groups is known.param_groups for known in self._seen):
+            if not self._trains_model(optimizer):
                 self._strangers.add(optimizer)
                 return
-            self.optimizers.append(optimizer)
+            self._seen.append(optimizer)
+        self._counted = self._counted or optimizer
+        self._count += optimizer is self._counted
         self._updated = True
+
+    def count(self) -> int:
+        """The updates so far, those before a checkpoint included.
+
+        Some trackers drop whatever is logged at an earlier step than the last, so this must never
+        run ahead of the user's count, whether of updates or batches, from zero or from one.
+        """
+        counted = self._counted or next(filter(self._trains_model, self.optimizers()), None)
+        self._counted = counted
+        # Loading a checkpoint replaces the state. Only then is it read, which may wait for a device.
+        if counted is not None and counted.state is not self._counted_state:
+            self._counted_state = counted.state
+            steps = [int(entry["step"]) for entry in counted.state.values() if "step" in entry]
+            self._count = max(steps, default=self._count)
+        return self._count
 
     @property
     def gradients_are_stale(self) -> bool:
@@ -53,18 +87,3 @@ class Updates:
         if self._updated and had_gradients:
             self._clears_late = not has_gradients and self._clears_late is not False
         self._updated = False
-
-
-# The hook is global, so it must not keep a forgotten model alive.
-_watching: weakref.WeakSet[Updates] = weakref.WeakSet()
-_hooks: list[Any] = []
-
-
-def _install() -> None:
-    def after_step(optimizer: Optimizer, *_: Any) -> None:
-        for updates in list(_watching):
-            updates.note_update(optimizer)
-
-    if not _hooks:
-        # A compiled optimizer step would otherwise trace into the hook.
-        _hooks.append(register_optimizer_step_post_hook(never_compile(after_step)))

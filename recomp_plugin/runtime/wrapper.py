@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from recomp_plugin._torch import compiler
+from recomp_plugin.execute.compiled import run_tagged
 from recomp_plugin.planning.levels import NONE
-from recomp_plugin.tape import compiler, tags
-from recomp_plugin.tape.internals import never_compile, under_compiler
-from recomp_plugin.tape.wary import run_without_gradients
+from recomp_plugin.runtime.stand_in import StandIn
 
 
 class Owner(Protocol):
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
 
+    def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
+
     def remove(self) -> None: ...
 
 
-class Wrapper:
-    """Hands calls to its owner while gradients are on. Class, tree and state stay as they are."""
+class Wrapper(StandIn):
+    """Hands calls to its owner. The module's class, tree and state stay as they are."""
 
     enters_compiler = False
 
@@ -34,53 +35,32 @@ class Wrapper:
         self.owner: Owner | None = owner
         # What the compiler replays in this layer. Dynamo guards on it, so a change compiles again.
         self.level = NONE
-        self.forward: Callable[..., Any] = module.forward
-        self._was_own = "forward" in vars(module)
-        # Hosts read the signature of forward, for instance to pick a dataset's columns.
-        functools.update_wrapper(self, self.forward, updated=())
-        vars(module)["forward"] = self
+        super().__init__(module, "forward", None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return tags.run_tagged(self.level, self.forward, args, kwargs)
+            return run_tagged(self.level, self.original, args, kwargs)
         if self.owner is None:
-            return self.forward(*args, **kwargs)
-        if under_compiler():
-            # The books are kept outside the compiler, which is let in again for the forward.
+            return self.original(*args, **kwargs)
+        if compiler.get_callback() not in (None, False):
+            # The session works outside the compiler, which is let in again for the forward.
             callback = compiler.set_callback(None)
             try:
                 detour = _Detour(self, callback)
                 if not torch.is_grad_enabled():
-                    return detour.forward(*args, **kwargs)
+                    return detour.original(*args, **kwargs)
                 return self.owner.run(detour, args, kwargs)
             finally:
                 compiler.set_callback(callback)
         if not torch.is_grad_enabled():
-            return run_without_gradients(self.forward, args, kwargs)
+            return self.owner.run_without_gradients(self, args, kwargs)
         return self.owner.run(self, args, kwargs)
 
-    never_compile(__call__, callees=False)
+    compiler.never_compile(__call__, callees=False)
 
-    def __getattr__(self, name: str) -> Any:
-        """``torch.export`` and TorchScript read ``forward`` as a function."""
-        if name in ("__code__", "__globals__", "__closure__"):
-            return getattr(self.forward, name)
-        raise AttributeError(name)
-
-    def uninstall(self) -> None:
-        """Put the original back. If something has wrapped this wrapper since, only fall silent."""
+    def remove(self) -> None:
         self.owner, self.level = None, NONE
-        if vars(self.module).get("forward") is self:
-            if self._was_own:
-                vars(self.module)["forward"] = self.forward
-            else:
-                del vars(self.module)["forward"]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles get the plain ``forward``, and load without this package."""
-        if self._was_own:
-            return operator.getitem, ((self.forward,), 0)
-        return getattr, (self.module, "forward")
+        super().remove()
 
 
 class _Detour(Wrapper):
@@ -90,22 +70,22 @@ class _Detour(Wrapper):
 
     def __init__(self, wrapper: Wrapper, callback: Any) -> None:
         self.module, self.name, self.is_layer = wrapper.module, wrapper.name, wrapper.is_layer
-        self.forward = functools.partial(_resume, wrapper, callback)
+        self.original = functools.partial(_resume, wrapper, callback)
 
 
 def _resume(wrapper: Wrapper, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(wrapper.module)
-    frame = compiler.private_copy(_frame, f"{kind.__name__}_forward", (kind, wrapper.level))
+    frame = compiler.with_own_code(_frame, f"{kind.__name__}_forward", (kind, wrapper.level))
     compiler.set_callback(callback)
     try:
-        return frame(wrapper.level, wrapper.forward, args, kwargs)
+        return frame(wrapper.level, wrapper.original, args, kwargs)
     finally:
         compiler.set_callback(None)
 
 
 def _frame(level: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """What dynamo compiles in place of ``forward``."""
-    return tags.run_tagged(level, forward, args, kwargs)
+    return run_tagged(level, forward, args, kwargs)
 
 
 def owners_within(model: nn.Module) -> list[Owner]:

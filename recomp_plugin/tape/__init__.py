@@ -1,1 +1,1 @@
-"""Record operators and rebuild their results. Torch's private APIs live here alone."""
+"""The Python engine: operators, values and the recorder. It is the reference for the native one."""

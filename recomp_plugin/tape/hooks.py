@@ -8,40 +8,41 @@ from typing import Any
 
 from torch import Tensor
 
-from recomp_plugin.tape.internals import C
+from recomp_plugin._torch.autograd import innermost_hooks, pop_hooks, push_hooks
 
-UNPACK = methodcaller("unpack")
-
-_innermost = C._autograd._top_saved_tensors_default_hooks
-_push = C._autograd._push_saved_tensors_default_hooks
-_pop = C._autograd._pop_saved_tensors_default_hooks
+_UNPACK = methodcaller("unpack")
 
 
 class Hooks:
     """A tensor that is saved while they are off is simply kept, and costs no Python."""
 
-    __slots__ = ("_below", "_on", "_pack", "_paused", "_wanted")
+    __slots__ = ("_below", "_on", "_paused", "_wanted", "pack", "unpack")
 
-    def __init__(self, pack: Callable[[Tensor], Any], wanted: bool) -> None:
-        self._pack: Callable[[Tensor], Any] | None = pack
-        self._below = _innermost(True)
-        self._on = self._paused = False
-        self.want(wanted)
+    def __init__(
+        self, pack: Callable[[Tensor], Any], wanted: bool, unpack: Callable[[Any], Tensor] = _UNPACK
+    ) -> None:
+        self.pack: Callable[[Tensor], Any] | None = pack
+        self._below = innermost_hooks(True)
+        self.unpack = unpack
+        self._paused = False
+        self._on = self._wanted = wanted
+        if wanted:
+            push_hooks(pack, unpack)
 
     @property
     def are_innermost(self) -> bool:
-        innermost = _innermost(True)
-        return innermost is not None and innermost[0] is self._pack
+        innermost = innermost_hooks(True)
+        return innermost is not None and innermost[0] is self.pack
 
     def want(self, wanted: bool) -> None:
         """Hooks are a stack, so under the user's own the change waits for a later call."""
         self._wanted = wanted
-        if wanted and not self._paused and self._pack is not None:
-            if not self._on and _innermost(True) == self._below:
-                _push(self._pack, UNPACK)
+        if wanted and not self._paused and self.pack is not None:
+            if not self._on and innermost_hooks(True) == self._below:
+                push_hooks(self.pack, self.unpack)
                 self._on = True
         elif self._on and self.are_innermost:
-            _pop()
+            pop_hooks()
             self._on = False
 
     def pause(self, paused: bool) -> None:
@@ -50,5 +51,5 @@ class Hooks:
 
     def close(self) -> None:
         if self._on:
-            _pop()
-        self._on, self._paused, self._pack = False, True, None
+            pop_hooks()
+        self._on, self._paused, self.pack = False, True, None

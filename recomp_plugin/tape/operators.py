@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.operators import aten, bound, find, has_kernel, schema_of
+from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin.devices import device_for
 from recomp_plugin.planning.trace import Kind
-from recomp_plugin.tape import ambient
-from recomp_plugin.tape.internals import C
 from recomp_plugin.tape.storage import covers_storage
-
-aten = torch.ops.aten
 
 
 def _names(text: str) -> frozenset[str]:
@@ -71,28 +70,9 @@ _TWINS = _names("add sub mul div neg relu masked_fill tanh")
 _HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
 
-# The commonest operators, by the bindings that reach the same overload without reading a schema.
-_BINDINGS = {
-    aten.t.default: C.TensorBase.t,
-    aten.view.default: C.TensorBase.view,
-    aten.transpose.int: C.TensorBase.transpose,
-    aten.unsqueeze.default: C.TensorBase.unsqueeze,
-    aten.mm.default: torch.mm,
-    aten.addmm.default: torch.addmm,
-    aten.mul.Tensor: torch.mul,
-    aten.add.Tensor: torch.add,
-    aten.neg.default: torch.neg,
-    aten.rsqrt.default: torch.rsqrt,
-    aten.cat.default: torch.cat,
-    aten.pow.Tensor_Scalar: torch.pow,
-    aten.silu.default: C._nn.silu,
-}
-
-# FLOPs per element. Drawing is priced by its time, which is far above its arithmetic on a CPU.
+# FLOPs per element.
 _NORM_FLOPS = _ACTIVATION_FLOPS = 8
 _SOFTMAX_FLOPS = 5
-_DRAW_FLOPS = {"cpu": 100}
-_DEVICE_DRAW_FLOPS = 10
 
 
 class Operator:
@@ -100,9 +80,8 @@ class Operator:
 
     def __init__(self, func: Any) -> None:
         self.func = func
-        schema = getattr(func, "_schema", None)
-        # The bound C++ callable, which spares a Python frame per call.
-        self.call = func if schema is None else _BINDINGS.get(func, func._op)
+        schema = schema_of(func)
+        self.call = bound(func)
         full_name = func.name() if schema is None else schema.name
         namespace, _, self.name = full_name.rpartition("::")
         arguments = [] if schema is None else schema.arguments
@@ -121,7 +100,7 @@ class Operator:
         self.only_views = self.is_view and not reshapes
         self.foreign = namespace not in _HONEST_NAMESPACES
         # ``custom_op`` advances the versions of what it will write before a mode sees the call.
-        self.counts_early = self.foreign and bool(written) and _counts_versions(func)
+        self.counts_early = self.foreign and bool(written) and has_kernel(func, "ADInplaceOrView")
         self.collective = namespace == "_c10d_functional" and "wait" not in self.name
         self.batch_norm = base in _BATCH_NORMS and len(arguments) == 8
         declares_writes = bool(written)
@@ -129,7 +108,7 @@ class Operator:
             written = [(i, a.name) for i, a in enumerate(arguments) if a.name in _STATISTICS]
         self.in_place = self.name.endswith("_") and [i for i, _ in written] == [0]
         self.fills = self.in_place and base in _FILLS
-        self._written = written
+        self.written_arguments = written
         self.writes = bool(written) or self.foreign or self.batch_norm
         self.transfers = base in ("_to_copy", "copy")
         self.draws_mask = base in _MASKS
@@ -137,16 +116,20 @@ class Operator:
         self.convolves, self.recurs = base in _CONVOLUTIONS, base == _RECURRENT
         # Whether some calls can be replayed and others cannot.
         self.conditional = self.transfers or self.random or base == "_grouped_mm"
-        self._dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
+        self.dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
 
         self.kind = _kind(base, full_name, self.random)
-        heavy = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION) or base in _NORMS
-        self.settings = ambient.HEAVY_OPERATORS if heavy else ambient.EVERY_OPERATOR
+        self.multiplies = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION)
+        # Whether global flags choose its kernel.
+        self.heavy = self.multiplies or base in _NORMS
         self.pin = self._why_pinned(declares_writes)
-        self.twin = None
-        if base in _TWINS and not written:
-            twin = getattr(getattr(aten, base + "_"), func._overloadname or "default", None)
-            self.twin = twin and twin._op
+        overload = "" if schema is None else schema.overload_name
+        self.twin = find(f"aten::{base}_", overload) if base in _TWINS and not written else None
+        self.call_twin = self.twin and bound(self.twin)
+        # Some composites add in place unless a dispatch mode is on, so both forms count as one.
+        self.identity = f"{namespace}::{base or self.name}.{overload}"
+        # Without a weight, the statistics' dtype still sets a batch norm's precision.
+        self.needs_statistics = base == "_native_batch_norm_legit"
 
     def _why_pinned(self, declares_writes: bool) -> str:
         if not self.base:
@@ -162,15 +145,15 @@ class Operator:
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that this call may write. A foreign kernel may write all that it is given."""
         if self.batch_norm:
-            return list(tensors_in(args[3:5])) if args[5] else []
+            return tensors_in(args[3:5]) if args[5] else []
         found = self.declared(args, kwargs)
         if self.foreign:
             found += [t for t in tensors_in((args, kwargs)) if not is_weight(t)]
         return found
 
     def declared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in self._written]
-        return list(tensors_in(given))
+        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in self.written_arguments]
+        return tensors_in(given)
 
     def defines(self, index: int, output: Tensor) -> bool:
         """Whether every byte of this output's storage is written, so that two runs compare.
@@ -188,7 +171,7 @@ class Operator:
 
     def draws(self, args: Sequence[Any]) -> bool:
         """Whether this call uses a generator; fused attention is tagged so even without dropout."""
-        at = self._dropout_at
+        at = self.dropout_at
         return self.random and (at < 0 or (at < len(args) and args[at] > 0))
 
     def flops(self, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> float:
@@ -213,7 +196,7 @@ class Operator:
             length = key.shape[-2 if "scaled_dot" in base else -3]
             return (10.0 if backward else 4.0) * query.numel() * length
         if self.random:
-            return float(out.numel() * _DRAW_FLOPS.get(out.device.type, _DEVICE_DRAW_FLOPS))
+            return float(out.numel() * device_for(out.device).draw_flops)
         if base in _NORMS:
             return float(_NORM_FLOPS * out.numel())
         if base in _SOFTMAXES or base in _ACTIVATIONS:
@@ -235,10 +218,6 @@ def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) ->
 
 def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and bool(argument.alias_info.is_write)
-
-
-def _counts_versions(func: Any) -> bool:
-    return bool(C._dispatch_has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView"))
 
 
 def _is_pointwise(base: str) -> bool:
@@ -266,15 +245,3 @@ def operator(func: Any) -> Operator:
     if id(func) not in OPERATORS:
         OPERATORS[id(func)] = Operator(func)
     return OPERATORS[id(func)]
-
-
-def tensors_in(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, list | tuple | dict):
-        for member in item.values() if isinstance(item, dict) else item:
-            yield from tensors_in(member)
-
-
-def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

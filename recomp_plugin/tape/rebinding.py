@@ -11,10 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from recomp_plugin.tape.internals import C, unrecorded
-
-set_data = C.TensorBase.data.__set__
-next_sequence_nr = C._autograd._get_sequence_nr
+from recomp_plugin._torch.autograd import next_node_number, number_of
+from recomp_plugin._torch.modes import unrecorded
 
 
 class Source(weakref.ref):  # type: ignore[type-arg]
@@ -28,17 +26,16 @@ class Source(weakref.ref):  # type: ignore[type-arg]
 
 def source_of(tensor: Tensor) -> Source:
     source = Source(tensor)
-    source.rebound, source.saved_at = None, next_sequence_nr()
+    source.rebound, source.saved_at = None, next_node_number()
     return source
 
 
 def is_own_output(node: Any, saved_at: int) -> bool:
     """Whether a tensor with this ``grad_fn`` was saved by that node, which was then the newest."""
-    return node is not None and node._sequence_nr() + 1 >= saved_at
+    return node is not None and number_of(node) + 1 >= saved_at
 
 
-def rebind(tensor: Tensor, data: Tensor) -> None:
-    set_data(tensor, data)
+def follow_rebinding(tensor: Tensor) -> None:
     for source in weakref.getweakrefs(tensor):
         if type(source) is Source and not is_own_output(tensor.grad_fn, source.saved_at):
             with unrecorded():

@@ -9,18 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._subclasses.fake_tensor import FakeTensor
 
-from recomp_plugin.tape.internals import C
+from recomp_plugin._torch.modes import no_dispatch_modes
+from recomp_plugin._torch.tensors import (
+    ORDINARY,
+    data_ptr,
+    has_memory,
+    has_own_dispatch,
+    is_zero_tensor,
+    storage_address,
+    storage_ptr,
+)
 
-ORDINARY = (Tensor, torch.nn.Parameter)
 Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Any]
 
 _STRIDED = torch.strided
-_NO_DISPATCH = Tensor.__torch_dispatch__
-_VERSION_KEY = C.DispatchKey.ADInplaceOrView
-_data_ptr = C.TensorBase.data_ptr
-_storage_ptr = C.StorageBase.data_ptr
 _PROBE_BYTES, _PROBE_SAMPLES = 256, 32
 # The address space as an array: a slice of it is ten times faster than ``ctypes.string_at``.
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
@@ -28,26 +31,13 @@ _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 _ALIGNMENT = 64
 
 
-def has_own_dispatch(kind: type[Tensor]) -> bool:
-    """Whether tensors of this class, such as DTensor, turn operators into other operators."""
-    return kind.__torch_dispatch__ is not _NO_DISPATCH and kind is not FakeTensor
-
-
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
-        return None
-    return tensor.untyped_storage() if _has_memory(tensor) else None
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return C._has_storage(tensor) and not tensor._is_zerotensor()
+    return tensor.untyped_storage() if has_memory(tensor) else None
 
 
 def address_of(tensor: Tensor) -> int | None:
     """Identify ``tensor``'s storage without making a Python object of it."""
-    if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
-        return None
-    return C._storage_address(tensor) if _has_memory(tensor) else None
+    return storage_address(tensor) if has_memory(tensor) else None
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -56,7 +46,7 @@ def is_plain(tensor: Tensor) -> bool:
         (type(tensor) in ORDINARY or not has_own_dispatch(type(tensor)))
         and tensor.layout is _STRIDED
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not tensor._is_zerotensor()
+        and not is_zero_tensor(tensor)
     )
 
 
@@ -87,17 +77,11 @@ def extent(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """The same memory and version counter without the graph, from inside a dispatch mode."""
-    with C._SetExcludeDispatchKeyGuard(_VERSION_KEY, False):
-        return tensor.detach()
-
-
 def private_copy(tensor: Tensor) -> Tensor:
     """Copy the memory under ``tensor``, keeping its strides and alignment."""
     offset = int(tensor.storage_offset()) if tensor.numel() else 0
     # Memory that came from NumPy may start at any address.
-    start = _data_ptr(tensor) if type(tensor) in ORDINARY else offset * tensor.itemsize
+    start = data_ptr(tensor) if type(tensor) in ORDINARY else offset * tensor.itemsize
     lead, count = start % _ALIGNMENT // tensor.itemsize, extent(tensor)
     memory = tensor.new_empty(lead + count)
     memory[lead:] = tensor.as_strided((count,), (1,), offset)
@@ -113,8 +97,8 @@ def probe(tensor: Tensor, storage: UntypedStorage) -> bytes | None:
     size, count = storage.nbytes(), tensor.nbytes
     if not (size and count):
         return b""
-    start = _data_ptr(tensor)
-    room = _storage_ptr(storage) + size - start
+    start = data_ptr(tensor)
+    room = storage_ptr(storage) + size - start
     if room <= 0:
         return b""
     if count != room and not tensor.is_contiguous():
@@ -134,12 +118,12 @@ def fingerprint(storage: UntypedStorage) -> int:
     if size == 0 or storage.device.type == "meta":
         return 0
     if storage.device.type == "cpu" and size < 1 << 16:
-        start = _storage_ptr(storage)
+        start = storage_ptr(storage)
         return zlib.crc32(_MEMORY[start : start + size])
     # Column sums over a prime width notice moved elements as well as changed ones.
     width = 127
     rows = size // (8 * width)
-    with C._DisableTorchDispatch():
+    with no_dispatch_modes():
         words = view_storage(storage, (torch.int64, (rows, width), (width, 1), 0))
         done = rows * width * 8
         tail = view_storage(storage, (torch.uint8, (size - done,), (1,), done))

@@ -1,37 +1,73 @@
-"""The state that all layers of one step share, and what autograd is handed in place of tensors."""
+"""The state that all layers of one step share.
+
+Invariant: before any write that is seen, recipes get a copy of the old contents and autograd keeps
+the new, as in plain training. That holds across engines: a write in one reaches the other's tape.
+"""
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
 
-from recomp_plugin.tape import foreign, internals
-from recomp_plugin.tape.internals import ABOVE_A_MODE, C
-from recomp_plugin.tape.rebinding import set_data, source_of
-from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view, view_storage
-from recomp_plugin.tape.values import Anchor, Recipe, Site, Value, rebuild
+from recomp_plugin._torch import patches
+from recomp_plugin._torch.autograd import after_backward, graph_is_retained
+from recomp_plugin._torch.listeners import open_tapes
+from recomp_plugin.devices import Device
+from recomp_plugin.tape.rebinding import follow_rebinding
+from recomp_plugin.tape.rebuilding import clear_retained, rebuild
+from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view_storage
+from recomp_plugin.tape.values import Anchor, LayerRecord, Recipe, Value
 
-
-class Stopwatch(Protocol):
-    """Told when a rebuild starts and ends."""
-
-    def start_rebuild(self) -> None: ...
-
-    def stop_rebuild(self) -> None: ...
+_DURING_FORWARD = patches.POINTERS, patches.CUSTOM_FUNCTIONS, patches.HOOK_SWITCHES
 
 
 @dataclass
-class Quirks:
+class ObservedHazards:
     """What traced steps found a model to do, which planned steps cannot see for themselves."""
 
     hidden_writes: bool = False
+    # Whether it calls a composite operator that notices dispatch modes.
+    notices_modes: bool = False
     # Layers with an anchor that code outside the layers overwrites.
     overwritten: set[str] = field(default_factory=set)
+
+
+@dataclass
+class HostWork:
+    """What an engine did in a step, from which its executor works out the time that it added."""
+
+    # Operator calls that it saw, and saved tensors that passed through its hooks.
+    operators: int = 0
+    saves: int = 0
+    recording_seconds: float = 0.0
+    rebuilding_seconds: float = 0.0
+
+
+class NativeTape(Protocol):
+    """The native engine's half of a tape: ``execute/csrc/tape.h``."""
+
+    def has_anchors(self) -> bool: ...
+
+    def before_write(self, storage: UntypedStorage) -> None: ...
+
+    def protect_anchors(self, storage: UntypedStorage, counted: int) -> None: ...
+
+    def note_escape(self, storage: UntypedStorage) -> None: ...
+
+    def note_exposure(self, storage: UntypedStorage) -> None: ...
+
+    def note_rebinding(self, tensor: Tensor) -> None: ...
+
+    def end_forward(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def work(self) -> tuple[int, int, float, float]: ...
 
 
 class Tape:
@@ -39,38 +75,56 @@ class Tape:
 
     def __init__(
         self,
-        stopwatch: Stopwatch | None = None,
-        sharded: bool = False,
-        quirks: Quirks | None = None,
+        device: Device,
+        regathers_weights: bool = False,
+        hazards: ObservedHazards | None = None,
+        watcher: Callable[[bool], None] | None = None,
     ) -> None:
-        self.quirks = quirks or Quirks()
-        self.stopwatch = stopwatch
+        """``watcher`` is told when a rebuild of a watched layer starts (True) and ends (False)."""
+        self.device = device
         # Sharding frees gathered weights and fills them again, which is no reason to copy them.
-        self.sharded = sharded
+        self.regathers_weights = regathers_weights
+        self.hazards = hazards or ObservedHazards()
+        self.watcher = watcher
+        self.work = HostWork()
+        self.native: NativeTape | None = None
         self.values: dict[int, Value] = {}
         self.anchors: dict[int, list[weakref.ref[Anchor]]] = {}
         # Storages whose address has left torch, so that they can change at any time.
         self.exposed: dict[int, weakref.ref[UntypedStorage]] = {}
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
+        self.in_forward = False
         self._retained: list[weakref.ref[Value]] = []
-        self._retained_site: Site | None = None
-        self._watches = False
+        self._retained_layer: LayerRecord | None = None
 
-    def watch(self, wanted: bool) -> None:
-        """Held from layer to layer, since each patch of ``Tensor`` empties Python's caches."""
-        if wanted != self._watches:
-            self._watches = wanted
-            (foreign.WATCH.acquire if wanted else foreign.WATCH.release)()
+    def begin_forward(self) -> None:
+        """Patches are held from layer to layer, since each one empties Python's caches."""
+        for group in (*_DURING_FORWARD, patches.ALIASES):
+            group.hold(self)
+        if self not in open_tapes:
+            open_tapes.append(self)
+        self.in_forward = True
 
     def end_forward(self) -> None:
+        self.in_forward = False
         self.values.clear()
-        self.watch(False)
+        if self.native is not None:
+            self.native.end_forward()
+        for group in _DURING_FORWARD:
+            group.release(self)
 
     def close(self) -> None:
         """The step is over. Saved tensors that remain can still be rebuilt."""
         self.end_forward()
-        self.stopwatch = None
-        foreign.unguard(self)
+        self.watcher = None
+        if self.native is not None:
+            self.native.close()
+        if self in open_tapes:
+            open_tapes.remove(self)
+        patches.ALIASES.release(self)
+
+    def has_anchors(self) -> bool:
+        return bool(self.anchors) or (self.native is not None and self.native.has_anchors())
 
     def dropped(self, storage: UntypedStorage) -> Value | None:
         value = self.values.get(id(storage))
@@ -80,9 +134,19 @@ class Tape:
         reference = self.exposed.get(id(storage))
         return reference is not None and reference() is storage
 
+    def note_exposure(self, storage: UntypedStorage) -> None:
+        self.exposed[id(storage)] = weakref.ref(storage)
+        if self.native is not None:
+            self.native.note_exposure(storage)
+
     def before_write(self, storage: UntypedStorage) -> None:
-        """Let recipes keep the old contents, and autograd see the new, as in plain training."""
-        self.protect_anchors(storage)
+        self.before_native_write(storage)
+        if self.native is not None:
+            self.native.before_write(storage)
+
+    def before_native_write(self, storage: UntypedStorage) -> None:
+        """The Python engine's half of ``before_write``."""
+        self._protect(storage, 0)
         value = self.values.pop(id(storage), None)
         if value is not None and value.original() is storage:
             value.original = _gone
@@ -100,14 +164,26 @@ class Tape:
         """Code outside the layers has an alias with a version counter of its own, or none."""
         value = self.dropped(storage)
         if value is not None:
-            value.seal = None
+            value.handed_on = None
         anchors = (reference() for reference in self.anchors.get(id(storage), ()))
-        unsealed = [a for a in anchors if a is not None and a.digest is None]
-        digest = fingerprint(storage) if unsealed else None
-        for anchor in unsealed:
+        unchecked = [a for a in anchors if a is not None and a.digest is None]
+        digest = fingerprint(storage) if unchecked else None
+        for anchor in unchecked:
             anchor.digest = digest
+        if self.native is not None:
+            self.native.note_escape(storage)
+
+    def note_rebinding(self, tensor: Tensor) -> None:
+        follow_rebinding(tensor)
+        if self.native is not None:
+            self.native.note_rebinding(tensor)
 
     def protect_anchors(self, storage: UntypedStorage, counted: int = 0) -> None:
+        self._protect(storage, counted)
+        if self.native is not None:
+            self.native.protect_anchors(storage, counted)
+
+    def _protect(self, storage: UntypedStorage, counted: int) -> None:
         for reference in self.anchors.pop(id(storage), ()):
             anchor = reference()
             if anchor is not None:
@@ -116,130 +192,33 @@ class Tape:
     def forget_dead_values(self) -> None:
         self.values = {key: v for key, v in self.values.items() if v.original() is not None}
 
-    def fetch(self, value: Value) -> Tensor:
-        """Rebuild ``value``; the caller has turned autograd off."""
-        retained = self._retain_for(value.site) if internals.graph_is_retained() else None
-        stopwatch = self.stopwatch
-        if stopwatch is not None:
-            stopwatch.start_rebuild()
-        rebuild(value, retained, self.run)
-        if stopwatch is not None:
-            stopwatch.stop_rebuild()
+    def fetch(self, value: Value, node: int) -> Tensor:
+        """Rebuild ``value`` for the node that saved it; the caller has turned autograd off."""
+        retained = self._retain_for(value.layer) if graph_is_retained() else None
+        watcher = self.watcher if value.layer.is_watched else None
+        if watcher is not None:
+            watcher(True)
+        start = time.perf_counter()
+        rebuild(value, node, retained, self.run)
+        self.work.rebuilding_seconds += time.perf_counter() - start
+        if watcher is not None:
+            watcher(False)
         assert value.data is not None
         return value.data
 
-    def _retain_for(self, site: Site) -> list[weakref.ref[Value]]:
+    def _retain_for(self, layer: LayerRecord) -> list[weakref.ref[Value]]:
         """Under ``retain_graph`` nothing is released, so hold one layer's rebuilds at a time."""
-        if self._retained_site is None and internals.in_backward():
-            internals.after_backward(self._clear_retained)
-        if site is not self._retained_site:
+        if self._retained_layer is None:
+            after_backward(self._clear_retained)
+        if layer is not self._retained_layer:
             self._clear_retained()
-            self._retained_site = site
+            self._retained_layer = layer
         return self._retained
 
     def _clear_retained(self) -> None:
-        for reference in self._retained:
-            value = reference()
-            if value is not None and value.recipe is not None:
-                value.data = None
-        self._retained.clear()
-        self._retained_site = None
+        clear_retained(self._retained)
+        self._retained_layer = None
 
 
 def _gone() -> None:
     return None
-
-
-def _modified(site: Site, shape: Any, found: int, expected: int) -> RuntimeError:
-    # Saved-tensor hooks switch autograd's own check off, so its message is repeated here.
-    return RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: a tensor of shape {list(shape)} saved in layer '{site.name}' is at version "
-        f"{found}; expected version {expected} instead. Change it after backward, or on a clone."
-    )
-
-
-class Kept:
-    """A saved tensor that stays in memory."""
-
-    __slots__ = ("site", "tape", "tensor", "version")
-
-    def __init__(self, tensor: Tensor, site: Site, tape: Tape | None) -> None:
-        """``tape`` is given for a custom function's tensors, which its backward may overwrite."""
-        self.tensor = tensor
-        self.version = tensor._version
-        self.site = site
-        self.tape = tape
-
-    def unpack(self) -> Tensor:
-        tensor = self.tensor
-        if tensor._version != self.version:
-            raise _modified(self.site, tensor.shape, tensor._version, self.version)
-        if self.tape is not None and (storage := storage_of(tensor)) is not None:
-            with internals.unrecorded():
-                self.tape.protect_anchors(storage)
-        return tensor
-
-
-_EMPTY: dict[tuple[torch.dtype, torch.device], Tensor] = {}
-
-
-class Dropped:
-    """A saved tensor that is rebuilt when backward asks for it."""
-
-    __slots__ = ("geometry", "ghost", "source", "tape", "value", "version")
-
-    def __init__(self, tensor: Tensor, value: Value, tape: Tape) -> None:
-        detached = tensor.detach()
-        self.source = source_of(tensor)
-        self.geometry = geometry_of(detached)
-        self.value = value
-        self.tape = tape
-        self.version = detached._version
-        value.saved = True
-        # Emptied, the alias still shares the original's version counter but not its memory.
-        key = detached.dtype, detached.device
-        if key not in _EMPTY:
-            _EMPTY[key] = torch.empty(0, dtype=key[0], device=key[1])
-        set_data(detached, _EMPTY[key])
-        self.ghost = detached
-
-    def unpack(self) -> Tensor:
-        value = self.value
-        if self.ghost._version != self.version:
-            raise _modified(value.site, self.geometry[1], self.ghost._version, self.version)
-        if self.source.rebound is not None:
-            return self.source.rebound
-        watched = C._len_torch_dispatch_stack() or C._is_torch_function_mode_enabled()
-        data = value.data
-        if data is not None and not watched and value.pinned is None and value.original() is None:
-            return view(data, self.geometry)
-        modes = internals.stop_own_modes() if watched else ()
-        try:
-            with C._ExcludeDispatchKeyGuard(ABOVE_A_MODE), C.DisableTorchFunction():
-                storage = value.original() if value.pinned is None else value.pinned
-                if storage is not None:
-                    return view_storage(storage, self.geometry)
-                data = self.tape.fetch(value) if value.data is None else value.data
-                return view(data, self.geometry)
-        finally:
-            for mode in modes:
-                mode.start()
-
-
-class Wrapped:
-    """A saved wrapper subclass, such as a DTensor, whose inner tensors are kept or dropped."""
-
-    __slots__ = ("context", "inner", "kind", "size", "stride")
-
-    def __init__(self, tensor: Any, pack: Callable[[Tensor], Any]) -> None:
-        names, self.context = tensor.__tensor_flatten__()
-        parts = {name: getattr(tensor, name) for name in names}
-        self.inner = {n: pack(p) if isinstance(p, Tensor) else p for n, p in parts.items()}
-        self.kind = type(tensor)
-        self.size, self.stride = tensor.shape, tensor.stride()
-
-    def unpack(self) -> Tensor:
-        inner = {n: p.unpack() if hasattr(p, "unpack") else p for n, p in self.inner.items()}
-        tensor: Tensor = self.kind.__tensor_unflatten__(inner, self.context, self.size, self.stride)
-        return tensor

@@ -1,32 +1,28 @@
 """Dropped values, the recipes that rebuild them and the anchors that recipes read.
 
 Invariant: a dropped value holds its recipe, a recipe holds its inputs, and nothing points the
-other way except weakly. So whichever values a plan drops, each can be rebuilt, and reference
-counts free a rebuilt value or an anchor straight after its last use.
-``planning.schedule`` predicts these lifetimes and must change with this file.
+other way except weakly. So whichever values a plan drops, each can be rebuilt, and letting go of a
+recipe frees whatever it alone was holding.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from recomp_plugin.errors import RebuildError
-from recomp_plugin.tape import ambient
-from recomp_plugin.tape.internals import C, call_below_modes
-from recomp_plugin.tape.narrow import unpack
+from recomp_plugin._torch.modes import call_below_modes, count_dispatch_modes
+from recomp_plugin._torch.settings import Setting, read_settings, restored
+from recomp_plugin._torch.tensors import alias, version_of
+from recomp_plugin.errors import anchor_changed
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
-    alias,
     fingerprint,
     private_copy,
     probe,
@@ -35,23 +31,21 @@ from recomp_plugin.tape.storage import (
 )
 
 _sequence = itertools.count()
-_ORDER, _VALUE = attrgetter("order"), attrgetter("value")
 
 
-class Site:
-    """One call of one layer. Values compare sites by identity; the name is for errors."""
+class LayerRecord:
+    """What is left of one call of one layer until its backward. Values compare it by identity."""
 
-    __slots__ = ("name",)
+    __slots__ = ("is_watched", "name", "saves", "stages")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_watched: bool = False) -> None:
         self.name = name
-
-    def error(self, cause: str) -> RebuildError:
-        return RebuildError(
-            f"Cannot rebuild an activation of layer '{self.name}' exactly: {cause}. Make that "
-            "change after backward or on a clone, leave this layer out with layers=..., or use "
-            "policy='none'."
-        )
+        # Whether the tape's watcher is told of its rebuilds.
+        self.is_watched = is_watched
+        # Weak references to what autograd holds in place of dropped tensors.
+        self.saves: list[Callable[[], Any]] = []
+        # What remains of its rebuild program, the next stage last.
+        self.stages: list[Any] = []
 
 
 class Anchor:
@@ -59,29 +53,25 @@ class Anchor:
 
     __slots__ = ("__weakref__", "digest", "first_bytes", "tensor", "version")
 
-    def __init__(self, tensor: Tensor, storage: UntypedStorage | None) -> None:
-        """Without ``storage``, the tensor is the recipe's own and cannot change."""
-        self.tensor = tensor
-        self.version: int | None = None
-        self.first_bytes: bytes | None = None
+    def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        self.tensor = alias(tensor)
+        # None once the tensor is a copy of the recipe's own, which cannot change.
+        self.version: int | None = version_of(tensor)
+        self.first_bytes = probe(self.tensor, storage)
         # Of the whole storage, once somebody has a way to write it that no version counts.
         self.digest: int | None = None
-        if storage is not None:
-            self.tensor = alias(tensor)
-            self.version = tensor._version
-            self.first_bytes = probe(self.tensor, storage)
 
     def snapshot(self, counted: int = 0) -> None:
         """Move to a private copy, ahead of a write that has advanced the version by ``counted``."""
-        if counted and self.version == self.tensor._version - counted:
-            self.version = self.tensor._version
+        if counted and self.version == version_of(self.tensor) - counted:
+            self.version = version_of(self.tensor)
         if self.version is not None and self.is_intact():
             self.tensor, self.version = private_copy(self.tensor), None
 
     def is_intact(self) -> bool:
         tensor = self.tensor
         return self.version is None or (
-            tensor._version == self.version
+            version_of(tensor) == self.version
             and probe(tensor, tensor.untyped_storage()) == self.first_bytes
             and (self.digest is None or fingerprint(tensor.untyped_storage()) == self.digest)
         )
@@ -92,21 +82,20 @@ class Value:
 
     __slots__ = (
         "__weakref__",
-        "boundary",
         "data",
         "digest",
+        "handed_on",
+        "layer",
         "original",
         "pinned",
         "readers",
         "recipe",
         "saved",
-        "seal",
-        "site",
     )
 
     def __init__(self, recipe: Recipe, storage: UntypedStorage) -> None:
         self.recipe: Recipe | None = recipe
-        self.site = recipe.site
+        self.layer = recipe.layer
         self.original: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         # The original, once something forces it to be kept for autograd after all.
         self.pinned: UntypedStorage | None = None
@@ -114,9 +103,8 @@ class Value:
         self.digest: int | None = None
         self.readers = 0
         self.saved = False
-        # For sqrt: a layer's output as it left the layer, and whether the next layer took it.
-        self.seal: tuple[int, bytes | None] | None = None
-        self.boundary = False
+        # For sqrt: the version and probed bytes of a layer's output, as it left the layer.
+        self.handed_on: tuple[int, bytes | None] | None = None
 
 
 class Read:
@@ -125,9 +113,9 @@ class Read:
     __slots__ = ("geometry", "value")
 
     def __init__(self, value: Value, geometry: Geometry) -> None:
+        value.readers += 1
         self.value = value
         self.geometry = geometry
-        value.readers += 1
 
     def __del__(self) -> None:
         self.value.readers -= 1
@@ -147,39 +135,48 @@ class Recipe:
     """One operator call, with ``Anchor``, ``Read`` and ``Blank`` in place of its tensors."""
 
     __slots__ = (
+        "__weakref__",
         "args",
         "call",
+        "can_overwrite",
         "kwargs",
+        "layer",
         "operator",
         "order",
         "outputs",
         "random",
         "reads",
-        "reusable",
         "settings",
-        "site",
+        "wanted_settings",
     )
 
     def __init__(
         self,
-        site: Site,
-        operator: Operator,
+        layer: LayerRecord,
+        operator: Operator | None,
+        call: Callable[..., Any],
         args: list[Any],
         kwargs: dict[str, Any],
         reads: list[Read],
     ) -> None:
-        self.site = site
+        """With no ``operator``, ``call`` restores a value from a stored form."""
+        self.layer = layer
         self.operator = operator
-        self.call: Callable[..., Any] = operator.replay
+        self.call = call
         self.args = args
         self.kwargs = kwargs
         self.reads = reads
         self.order = next(_sequence)
-        self.settings = ambient.read_settings(operator.settings)
+        self.settings: tuple[Setting, ...] = ()
+        self.wanted_settings: list[Any] = []
         self.random: tuple[torch.Generator, Tensor] | None = None
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []
-        # Whether the result has the layout of the first argument and could overwrite it.
-        self.reusable = False
+        # Whether the result can take the memory of the first argument, a dropped value.
+        self.can_overwrite = False
+
+    @property
+    def name(self) -> str:
+        return self.call.__name__ if self.operator is None else self.operator.name
 
     def _resolve(self, item: Any) -> Any:
         kind = type(item)
@@ -187,10 +184,7 @@ class Recipe:
             return view(item.value.data, item.geometry)
         if kind is Anchor:
             if not item.is_intact():
-                raise self.site.error(
-                    f"an input of {self.operator.name}, of shape {list(item.tensor.shape)}, was "
-                    "modified by an inplace operation between forward and backward"
-                )
+                raise anchor_changed(self.layer.name, self.name, item.tensor.shape)
             return item.tensor
         if kind is list:
             return [self._resolve(member) for member in item]
@@ -199,118 +193,22 @@ class Recipe:
             return torch.empty_strided(size, stride, dtype=dtype, device=item.device)
         return item
 
-    def run(self, consume: bool) -> tuple[Any, ...]:
-        """Call the operator again. With ``consume``, it may overwrite an input's last use."""
+    def run(self, overwrite: bool) -> tuple[Any, ...]:
+        """Call the operator again; with ``overwrite``, in the memory of its first argument."""
         operator, call = self.operator, self.call
         resolve = self._resolve
         args = list(map(resolve, self.args))
         kwargs = self.kwargs and {key: resolve(item) for key, item in self.kwargs.items()}
-        if self.reusable or (operator.in_place and type(self.args[0]) is Read):
-            first = self.args[0]
-            value = first.value
-            # While the original lives, the data may be the original, and more readers may come.
-            spare = consume and value.readers == 1 and not value.saved and value.original() is None
-            if spare and self.reusable:
-                call = operator.twin or call
-            elif not spare and not self.reusable:
-                args[0] = view_storage(args[0].untyped_storage().clone(), first.geometry)
-        if C._len_torch_dispatch_stack():
-            call = partial(call_below_modes, None if call is unpack else operator.func, call)
-        if self.random is None and ambient.read_settings(operator.settings) == self.settings:
+        if operator is not None and self.can_overwrite:
+            if overwrite:
+                call = operator.call_twin or call
+            elif operator.in_place:
+                args[0] = view_storage(args[0].untyped_storage().clone(), self.args[0].geometry)
+        if count_dispatch_modes():
+            call = partial(call_below_modes, operator and operator.func, call)
+        if self.random is None and read_settings(self.settings) == self.wanted_settings:
             result = call(*args, **kwargs)
         else:
-            with ambient.restored(operator.settings, self.settings, self.random):
+            with restored(self.settings, self.wanted_settings, self.random):
                 result = call(*args, **kwargs)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-
-def rebuild(
-    target: Value, retained: list[weakref.ref[Value]] | None, run: Callable[[Recipe, bool], Any]
-) -> None:
-    """Give ``target`` its data by running, in forward order, the recipes that it depends on.
-
-    Ordinarily each result forgets its recipe and lives for as long as it has readers. Two cases
-    must be able to rebuild again, and keep their recipes instead. Earlier layers of a ``sqrt``
-    segment hold only their outputs. Under ``retain_graph``, saved values are held and listed in
-    ``retained`` for the caller to clear.
-    """
-    recipes = _missing(target)
-    if retained is None and recipes[-1].site is target.site:
-        while recipes:
-            _settle(_replay(recipes.pop(), True, run))
-        return
-    passing = Counter(read.value for recipe in recipes for read in recipe.reads)
-    while recipes:
-        _replay_in_passing(recipes.pop(), target, retained, passing, run)
-
-
-def _missing(target: Value) -> list[Recipe]:
-    """The recipes to run for ``target``, last first."""
-    found: set[Recipe] = set()
-    stack = [target]
-    while stack:
-        value = stack.pop()
-        recipe = value.recipe
-        if value.data is None and recipe is not None and recipe not in found:
-            if value.digest is not None and _adopt_original(value):
-                continue
-            found.add(recipe)
-            stack += map(_VALUE, recipe.reads)
-    return sorted(found, key=_ORDER, reverse=True)
-
-
-def _adopt_original(value: Value) -> bool:
-    """Use a value that outlived its layer, when its fingerprint shows it to be unchanged."""
-    storage = value.original()
-    if storage is None or storage.device.type == "meta" or fingerprint(storage) != value.digest:
-        return False
-    value.data, value.recipe = view_storage(storage, (torch.uint8, (0,), (1,), 0)), None
-    return True
-
-
-def _replay(
-    recipe: Recipe, consume: bool, run: Callable[[Recipe, bool], Any]
-) -> list[tuple[Value, Tensor]]:
-    """Run ``recipe``, and pair the values that still lack their data with its results."""
-    results, pairs = run(recipe, consume), []
-    for index, reference in recipe.outputs:
-        value = reference()
-        if value is not None and value.data is None:
-            data = results[index]
-            if value.digest is not None and fingerprint(data.untyped_storage()) != value.digest:
-                raise recipe.site.error(
-                    f"{recipe.operator.name} gave other bits than in forward, so one of its "
-                    "inputs was modified between forward and backward, or it is not deterministic"
-                )
-            pairs.append((value, data))
-    return pairs
-
-
-def _settle(pairs: list[tuple[Value, Tensor]]) -> None:
-    for value, data in pairs:
-        value.data, value.recipe = data, None
-
-
-def _replay_in_passing(
-    recipe: Recipe,
-    target: Value,
-    retained: list[weakref.ref[Value]] | None,
-    passing: Counter[Value],
-    run: Callable[[Recipe, bool], Any],
-) -> None:
-    at_home = recipe.site is target.site
-    for value, data in _replay(recipe, at_home and retained is None, run):
-        if value.boundary or (at_home and value.saved) or passing[value] or not passing:
-            value.data = data
-        if retained is not None:
-            retained.append(weakref.ref(value))
-        elif at_home or value.boundary:
-            value.data, value.recipe = data, None
-    for read in recipe.reads:
-        value = read.value
-        passing[value] -= 1
-        wanted = value.boundary or (value.saved and value.site is target.site)
-        if not passing[value]:
-            del passing[value]
-            if value.recipe is not None and not wanted:
-                value.data = None

@@ -1,0 +1,91 @@
+"""Where ``torch.compile`` has been applied, and how to step out of it and back in."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from recomp_plugin._torch.modules import COMPILED_CHILD
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_frames = _C._dynamo.eval_frame
+
+# Sets the callback through which dynamo takes frames, and returns the one before. None is off.
+set_callback: Callable[[Any], Any] = _frames.set_eval_frame
+# Neither None nor False if the caller was reached from ``torch.compile``.
+get_callback: Callable[[], Any] = _frames.get_eval_frame_callback
+
+_ORIGINAL = "_torchdynamo_orig_callable"
+_copies: dict[Hashable, Callable[..., Any]] = {}
+
+
+def never_compile(function: F, *, callees: bool = True) -> F:
+    """Have dynamo pass over ``function`` when it meets its frame, at no cost per call."""
+    action = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def constant_while_tracing(function: F) -> F:
+    """``torch.compiler.assume_constant_result``, without the seconds that importing dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def call_with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Inside a traced checkpoint, apply side effects, such as a KV cache's, once."""
+    allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return allow(function, *args)
+
+
+def traces_outermost_graph() -> bool:
+    """Whether dynamo is tracing, and not within a checkpoint or another higher-order operator."""
+    frame = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
+    return frame is not None and frame.output.current_tracer.parent is None
+
+
+def eager_module(module: nn.Module) -> nn.Module:
+    """The module that ``torch.compile(module)`` was given."""
+    inner = module._modules.get(COMPILED_CHILD)
+    return module if inner is None else eager_module(inner)
+
+
+def is_compiled_function(function: Any) -> bool:
+    return isinstance(function, types.FunctionType) and _ORIGINAL in vars(function)
+
+
+def eager_function(function: Any) -> Any:
+    """The function that ``torch.compile(function)`` was given."""
+    return eager_function(vars(function)[_ORIGINAL]) if is_compiled_function(function) else function
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether calls of ``module`` itself enter the compiler."""
+    return (
+        module._compiled_call_impl is not None
+        or COMPILED_CHILD in module._modules
+        or is_compiled_function(vars(module).get("forward"))
+    )
+
+
+def graphs_compiled() -> int:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return 0 if utilities is None else int(utilities.counters["stats"]["unique_graphs"])
+
+
+def with_own_code(function: Callable[..., Any], name: str, key: Any) -> Callable[..., Any]:
+    """``function`` with a code object that only callers with the same ``name`` and ``key`` get.
+
+    Dynamo caches graphs by code object, up to a limit, and learns which sizes vary by its name.
+    """
+    if (name, key) not in _copies:
+        code = function.__code__.replace(co_name=name)
+        _copies[name, key] = types.FunctionType(code, function.__globals__, name)
+    return _copies[name, key]

@@ -1,0 +1,35 @@
+"""The private attributes of ``nn.Module``, and of the wrappers that hosts put around one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+
+from torch import nn
+
+Named = list[tuple[str, nn.Module]]
+
+# Unlike ``named_children``, it lists a block as often as it was added.
+children_of: Callable[[nn.Module], Mapping[str, nn.Module | None]] = attrgetter("_modules")
+
+COMPILED_CHILD = "_orig_mod"
+FABRIC_CHILD = "_forward_module"
+# What DDP, torch.compile, Fabric and torch's checkpoint wrapper add to a module's name.
+WRAPPER_CHILDREN = ("module", COMPILED_CHILD, FABRIC_CHILD, "_checkpoint_wrapped_module")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# A module's ties to the compiler and to a running host.
+HOST_TIES = ("_compiled_call_impl", "_trainer", "_fabric")
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def has_class(item: object, name: str) -> bool:
+    """By name, so that no package has to be imported to ask."""
+    return any(kind.__name__ == name for kind in type(item).__mro__)
+
+
+def unsplit_classes(module: nn.Module) -> Iterable[str]:
+    """The names of the classes that a transformers model keeps on one device."""
+    return getattr(module, "_no_split_modules", None) or ()

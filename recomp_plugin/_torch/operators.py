@@ -1,0 +1,71 @@
+"""Operator schemas, the callables behind them, and what the CPU's kernels will choose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+aten = torch.ops.aten
+
+# The commonest operators, by the bindings that reach the same overload without reading a schema.
+_BINDINGS = {
+    aten.t.default: _C.TensorBase.t,
+    aten.view.default: _C.TensorBase.view,
+    aten.transpose.int: _C.TensorBase.transpose,
+    aten.unsqueeze.default: _C.TensorBase.unsqueeze,
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.mul.Tensor: torch.mul,
+    aten.add.Tensor: torch.add,
+    aten.neg.default: torch.neg,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.cat.default: torch.cat,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.silu.default: _C._nn.silu,
+}
+
+GROUPED_MM = aten._grouped_mm.default
+ITEM = aten._local_scalar_dense.default
+log_softmax = aten._log_softmax
+log_softmax_backward = aten._log_softmax_backward_data
+
+select_conv_backend = _C._select_conv_backend
+conv_memory_format = _C._conv_determine_backend_memory_format
+HAS_AVX2 = torch.cpu._is_avx2_supported()
+HAS_AVX512 = torch.cpu._is_avx512_supported()
+HAS_AVX512_BF16 = torch.cpu._is_avx512_bf16_supported()
+HAS_AMX = torch.cpu._is_amx_tile_supported()
+
+
+def onednn_half_types() -> dict[torch.dtype, bool]:
+    """Whether oneDNN can multiply in each half-precision type on this processor."""
+    if not torch.backends.mkldnn.is_available():
+        return {}
+    return {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+
+
+def schema_of(func: Any) -> Any:
+    """None for a higher-order operator, such as ``cond``."""
+    return getattr(func, "_schema", None)
+
+
+def bound(func: Any) -> Callable[..., Any]:
+    """The C++ callable of an overload, which spares a Python frame per call."""
+    call: Callable[..., Any] = _BINDINGS.get(func) or getattr(func, "_op", func)
+    return call
+
+
+def has_kernel(func: Any, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+
+def find(name: str, overload: str) -> Any:
+    """The overload of a name such as ``aten::add``, or None."""
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base, None), overload or "default", None)

@@ -1,0 +1,120 @@
+"""The table of every patch that the package makes to torch, each for an event that has no hook.
+
+``docs/patches.md`` shows this table, and a test holds the two together.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from recomp_plugin._torch import composites, ddp, fsdp, functions, stand_ins
+from recomp_plugin._torch.patching import Attributes, PatchGroup
+
+FORWARD = "During a forward"
+STEP = "From a step's forward to the end of its backward"
+ATTACHED = "Until `remove()`, and only in distributed training"
+TRACING = "During a learning step; until `remove()` for a model that needs them"
+
+_TENSOR, _FUNCTION = "torch:Tensor", "torch.autograd.function"
+
+BACKWARD_ENTRY = PatchGroup(
+    Attributes(("torch.autograd", "_engine_run_backward", stand_ins.backward_entry)),
+    STEP,
+    "To learn when backward starts and ends. Tensor hooks fire after the loss's backward, which "
+    "is often the peak",
+)
+ALIASES = PatchGroup(
+    Attributes(
+        (_TENSOR, "data", stand_ins.data),
+        (_TENSOR, "numpy", stand_ins.exporting),
+        (_TENSOR, "__dlpack__", stand_ins.exporting),
+    ),
+    STEP,
+    "These give aliases whose writes no version counter shows",
+)
+POINTERS = PatchGroup(
+    Attributes(
+        (_TENSOR, "data_ptr", stand_ins.exposing),
+        ("torch:UntypedStorage", "data_ptr", stand_ins.exposing),
+        (_TENSOR, "apply_", stand_ins.exposing),
+        (_TENSOR, "map_", stand_ins.exposing),
+        ("torch", "to_dlpack", stand_ins.exposing),
+        ("torch.utils.dlpack", "to_dlpack", stand_ins.exposing),
+    ),
+    FORWARD,
+    "Through these, code that the dispatcher cannot see may write a tensor",
+)
+CUSTOM_FUNCTIONS = PatchGroup(
+    Attributes((f"{_FUNCTION}:_SingleLevelFunction", "apply", functions.apply))
+    if functions.APPLY_IS_PYTHON
+    else Attributes(
+        (f"{_FUNCTION}:BackwardCFunction", "__init__", functions.context_init),
+        (f"{_FUNCTION}:FunctionCtx", "save_for_backward", functions.save_for_backward),
+    ),
+    FORWARD,
+    "A custom function may write all that it is given, so its tensors are kept",
+    ["torch.autograd.Function.apply"],
+)
+HOOK_SWITCHES = PatchGroup(
+    Attributes(
+        *(
+            ("torch._C:_autograd", name, partial(stand_ins.toggling_hooks, paused=paused))
+            for name, paused in (
+                ("_saved_tensors_hooks_disable", True),
+                ("_saved_tensors_hooks_enable", False),
+            )
+        )
+    ),
+    FORWARD,
+    "`torch.func.grad` inside a layer refuses to run under saved-tensor hooks",
+)
+CROSS_ENTROPY = PatchGroup(
+    # ``F.cross_entropy`` looks this name up on every call, however it was imported.
+    Attributes(("torch._C:_nn", "cross_entropy_loss", stand_ins.cross_entropy)),
+    FORWARD,
+    "To take the loss's backward in blocks. Only in a step that may need that",
+)
+COMPOSITE_OVERRIDES = PatchGroup(
+    composites.CompositeOverrides(),
+    TRACING,
+    "These round differently under a dispatch mode, so the Python engine steps aside for them",
+    [f"aten::{name}" for name in composites.NOTICE_A_MODE],
+)
+DDP_FORWARD = PatchGroup(
+    Attributes(
+        (
+            "torch.nn.parallel:DistributedDataParallel",
+            "_pre_forward",
+            partial(stand_ins.untraced, after=ddp.note_forward),
+        )
+    ),
+    ATTACHED,
+    "To find a wrapper around the model, and to keep its buckets out of traces",
+)
+FSDP_GROUPS = PatchGroup(
+    Attributes(
+        (
+            fsdp.GROUP_CLASS,
+            "wait_for_unshard",
+            partial(stand_ins.untraced, after=fsdp.note_gathered),
+        ),
+        *(
+            (fsdp.GROUP_CLASS, name, stand_ins.untraced)
+            for name in ("unshard", "reshard", "post_backward")
+        ),
+    ),
+    ATTACHED,
+    "To keep FSDP2's gathered weights and buffers out of traces",
+)
+
+TABLE = (
+    POINTERS,
+    CUSTOM_FUNCTIONS,
+    HOOK_SWITCHES,
+    CROSS_ENTROPY,
+    BACKWARD_ENTRY,
+    ALIASES,
+    COMPOSITE_OVERRIDES,
+    DDP_FORWARD,
+    FSDP_GROUPS,
+)

@@ -1,0 +1,30 @@
+"""CUDA, other accelerators and the CPU, behind one interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from recomp_plugin.devices.accelerator import Accelerator
+from recomp_plugin.devices.base import Device, Memory, Work
+from recomp_plugin.devices.cpu import Cpu
+from recomp_plugin.devices.cuda import Cuda
+
+__all__ = ["CPU", "DEVICES", "Device", "Memory", "Work", "device_for"]
+
+# By torch's name for the kind. Any other kind is an ``Accelerator``.
+DEVICES: dict[str, Callable[[torch.device], Device]] = {
+    "cpu": Cpu,
+    "meta": Cpu,
+    "cuda": Cuda,
+}
+
+
+@cache
+def device_for(device: torch.device) -> Device:
+    return DEVICES.get(device.type, Accelerator)(device)
+
+
+CPU = device_for(torch.device("cpu"))

@@ -1,0 +1,94 @@
+"""The CPU, whose memory is the C heap."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+
+from recomp_plugin.devices.base import Memory, Work
+from recomp_plugin.devices.host_memory import host_memory
+from recomp_plugin.devices.workspace.rules import workspace
+
+
+class _MallocInfo(ctypes.Structure):
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def _find_mallinfo() -> Any:
+    """glibc's counters, unless another allocator is loaded and they do not move."""
+    with suppress(OSError, AttributeError, TypeError):
+        read = ctypes.PyDLL(None).mallinfo2
+        read.restype = _MallocInfo
+        before, block = read(), torch.empty(1 << 16, dtype=torch.uint8, device="cpu")
+        after = read()
+        if after.uordblks + after.hblkhd - before.uordblks - before.hblkhd >= block.nbytes // 2:
+            return read
+    return None
+
+
+_mallinfo = _find_mallinfo()
+
+
+class Cpu:
+    # The C heap fragments more than a caching allocator does.
+    margin = 0.25
+    prediction_margin = 0.005
+    granule = 1
+    # Under another allocator than glibc's, the resident size is read instead.
+    counts_allocations = _mallinfo is not None
+    counts_only_tensors = False
+    is_asynchronous = False
+    # Drawing is priced by its time, which is far above its arithmetic.
+    draw_flops = 100
+    generator_state_bytes = 5056
+    prefers_foreach = False
+    stages_collectives = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+
+    def memory(self) -> Memory:
+        capacity, free = host_memory()
+        return Memory(capacity, max(0, free + (_mallinfo().fordblks if _mallinfo else 0)))
+
+    def allocated(self) -> int:
+        if _mallinfo is None:
+            return int(psutil.Process().memory_info().rss)
+        heap = _mallinfo()
+        return int(heap.uordblks + heap.hblkhd)
+
+    def high_water(self) -> int:
+        return 0
+
+    def generator(self) -> torch.Generator | None:
+        return torch.default_generator if self.torch_device.type == "cpu" else None
+
+    def stream(self) -> Hashable:
+        return None
+
+    def mark(self) -> Any:
+        return time.perf_counter()
+
+    def has_reached(self, mark: Any) -> bool:
+        return True
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        return float(stop - start)
+
+    def before_operator(self) -> Any:
+        return None
+
+    def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        """Modelled, so that no profiler is needed: profilers do not nest, and users run theirs."""
+        is_kernel = getattr(func, "namespace", "") == "aten" and not isinstance(result, bool)
+        return workspace(func, args, kwargs, result) if is_kernel else []
+
+    def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
+        return [call.host_seconds for call in work]

@@ -1,0 +1,1 @@
+"""A model of the memory that CPU kernels allocate and free again, held to the allocator by tests."""

@@ -1,0 +1,215 @@
+"""The workspace of CPU convolutions, in the terms of `workspace`.
+
+oneDNN copies its operands into a layout with channels padded to a vector's width, and copies the
+result back. ATen's own kernels unfold the input into columns and call BLAS. Each function returns
+three terms: activation-sized, weight-sized, and the threads' scratch. Each is the most over the
+kernel's phases, so their sum is over by at most the smaller of the first two.
+
+oneDNN does not publish its choice of kernel. The scratch terms were fitted to its allocations under
+AVX2 and AVX-512. They can fall short for unusual calls: a filter as large as its image, or several
+threads on one sample in half precision.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.operators import HAS_AVX2, HAS_AVX512, conv_memory_format, select_conv_backend
+from recomp_plugin.devices.workspace.matmul import round_up, size
+
+_AVX2 = HAS_AVX2 and not HAS_AVX512
+_BLOCK = 8 if _AVX2 else 16  # a vector's width in floats
+
+
+@dataclass
+class _Convolution:
+    """One call, seen from forward: `result` has the shape of the output."""
+
+    source: Tensor
+    weight: Tensor
+    result: Tensor
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    def __post_init__(self) -> None:
+        source, weight = self.source, self.weight
+        settings = [self.stride, self.padding, self.dilation, self.output_padding]
+        if source.dim() == 3:
+            # Asked about one dimension, torch would make the input contiguous to answer.
+            source, weight = source.unsqueeze(2), weight.unsqueeze(2)
+            settings = [[unit, *rest] for unit, rest in zip((1, 0, 1, 0), settings, strict=True)]
+        stride, padding, dilation, output_padding = settings
+        backend = select_conv_backend(
+            source, weight, None, stride, padding, dilation, self.transposed, output_padding,
+            self.groups,
+        )  # fmt: skip
+        layout = conv_memory_format(source, weight, backend)
+        self.layout = torch.contiguous_format if self.source.dim() == 3 else layout
+        self.channels_last = self.layout != torch.contiguous_format
+        self.onednn = not backend.name.startswith(("Slow", "Nnpack", "Winograd"))
+        self.taps = prod(weight.shape[2:])
+        self.strided = any(step > 1 for step in stride)
+        self.half = source.element_size() == 2
+        self.threads = torch.get_num_threads()
+        self.dilated = any(step > 1 for step in dilation)
+        self.depthwise = self.groups > 1 and self.groups == source.size(1) == self.result.size(1)
+        # An image's few channels are read as they lie.
+        self.first = source.size(1) <= 3 and self.groups == 1 and not self.transposed
+
+    def copy(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_contiguous(memory_format=self.layout) else size(tensor)
+
+    def blocked(self, tensor: Tensor) -> int:
+        """An activation in oneDNN's layout; channels-last ones are used as they are."""
+        return 0 if self.channels_last else tensor.size(0) * self.sample(tensor)
+
+    def sample(self, tensor: Tensor, groups: int = 1) -> int:
+        """One sample, with the channels of each of `groups` padded."""
+        channels = groups * round_up(tensor.size(1) // groups, _BLOCK)
+        return channels * prod(tensor.shape[2:]) * tensor.element_size()
+
+    def blocked_weight(self, *, depthwise: bool, wide: bool, first: bool = False) -> int:
+        """The repacked weight. `wide` kernels take three or four vectors of channels at a time."""
+        outer, inner = (
+            max(round_up(count, 48), round_up(count, 64))
+            if wide and count > 32
+            else round_up(count, _BLOCK)
+            for count in (self.weight.size(0) // self.groups, self.weight.size(1))
+        )
+        channels = self.groups * outer * (4 if first else inner)
+        if depthwise:
+            channels = round_up(self.groups, _BLOCK)
+        return channels * self.taps * self.weight.element_size()
+
+    def columns(self) -> int:
+        """One sample of one group, unfolded."""
+        plain = not (self.strided or self.dilated or self.transposed or any(self.padding))
+        if self.taps == 1 and plain:
+            return 0
+        positions = prod((self.source if self.transposed else self.result).shape[2:])
+        return self.weight.size(1) * self.taps * positions * self.source.element_size()
+
+    def may_unfold(self, *, for_weight: bool) -> bool:
+        """Whether oneDNN may have no direct kernel, and unfold a sample in each thread."""
+        if _AVX2 and for_weight and self.taps > 1:
+            sides = zip(self.source.shape[2:], self.weight.shape[2:], strict=True)
+            if self.source.dim() == 5 or any(side < width for side, width in sides):
+                return True
+        if self.groups == 1:
+            return self.dilated and (for_weight or self.transposed)
+        if self.dilated or self.transposed:
+            return True
+        if self.depthwise:
+            return for_weight and (self.weight.size(-1) > 3 or self.source.dim() == 5)
+        ragged = self.weight.size(1) % 8 or self.weight.size(0) // self.groups % 8
+        return bool(ragged) or (for_weight and (self.weight.size(-1) > 7 or self.source.dim() == 5))
+
+    def scratch(self, *, scatters: bool, for_weight: bool = False) -> int:
+        """The threads' buffers. A pass `scatters` if it computes the unstrided side."""
+        small, large = (self.source, self.result) if self.transposed else (self.result, self.source)
+        each = 16384 if self.channels_last or self.transposed else 256
+        if for_weight and self.groups == 1 and self.threads > 1:
+            each += 8192  # barriers for summing across threads
+        if scatters and self.strided:  # works from a padded copy of the strided side
+            each = 65536 + self.sample(small) * 9 // 8
+            if large.dim() == 3:  # and of a whole row of the other, which is all of it
+                each += self.sample(large)
+        if self.taps == 1 and self.strided:  # gathers the positions that it reads
+            each += self.sample(large) // prod(large.shape[2:]) * prod(small.shape[2:])
+        if self.may_unfold(for_weight=for_weight):
+            each += self.columns() + (4 * size(self.weight) if for_weight else 0)
+        return self.threads * each + 8 * round_up(self.result.size(1), _BLOCK)
+
+
+def forward(args: Sequence[Any], out: Tensor) -> list[int]:
+    if not out.numel() or not args[0].numel():
+        return [0, 0, 0]
+    conv = _Convolution(args[0], args[1], out, *args[3:9])
+    source, weight = conv.source, conv.weight
+    if not conv.onednn:
+        # Groups are cut apart, convolved one by one, and joined.
+        pieces = size(source) + size(out) if conv.groups > 1 else 0
+        return [conv.copy(source) + pieces + source.size(0) * conv.columns(), conv.copy(weight), 0]
+    result = conv.blocked(out)
+    first = conv.first and conv.taps > 1
+    reading = 0 if conv.channels_last or first else conv.blocked(source) + result - size(out)
+    if conv.transposed and not conv.channels_last:
+        reading += size(out) * (2 if conv.half else 1)
+    # These come back by way of a second layout.
+    twice = conv.transposed or (conv.groups > 1 and source.dim() == 5)
+    wide = conv.channels_last or conv.transposed
+    scratch = conv.scratch(scatters=conv.transposed)
+    if conv.half and (conv.taps == 1 or conv.transposed or conv.may_unfold(for_weight=False)):
+        scratch += conv.threads * 3 * conv.sample(out)  # sums in single precision, in whole tiles
+    depthwise = conv.depthwise and not (conv.channels_last and (conv.dilated or conv.transposed))
+    packed = conv.blocked_weight(depthwise=depthwise, wide=wide, first=first)
+    return [
+        conv.copy(source) + max(reading, result + (size(out) if twice else 0)),
+        conv.copy(weight) + packed,
+        scratch,
+    ]
+
+
+def backward(args: Sequence[Any], out: Any) -> list[int]:
+    gradient, source, weight = args[:3]
+    if not gradient.numel() or not source.numel():
+        return [0, 0, 0]
+    conv = _Convolution(source, weight, gradient, *args[4:10])
+    for_source, for_weight = args[10][0], any(args[10][1:])  # one kernel does weight and bias
+    copies = conv.copy(source) + conv.copy(gradient)
+    if not conv.onednn:
+        pieces = 2 * size(source) + size(gradient) if conv.groups > 1 else 0
+        columns = source.size(0) * conv.columns()
+        if source.dim() == 5:  # unfolds for the input's gradient even when there is one tap
+            columns = max(columns, size(source))
+        if conv.half and args[10][2]:  # the bias's gradient is summed in single precision
+            columns = max(columns, 2 * size(gradient) + 4 * gradient.size(1))
+        return [copies + pieces + columns, conv.copy(weight) + (size(weight) if pieces else 0), 0]
+    first = conv.first and conv.taps > 1 and not for_source and not conv.dilated
+    activations = conv.blocked(gradient) + (0 if first else conv.blocked(source))
+    if for_source and not conv.channels_last and (conv.strided or source.dim() == 5):
+        activations = max(activations, conv.blocked(source) + size(source))
+    # The depthwise kernel for the weight's gradient stops at a width of three. Beyond it, with
+    # channels last, every channel is padded to a group of a whole vector by a whole vector.
+    fallback = conv.may_unfold(for_weight=for_weight) or source.dim() == 5
+    depthwise = conv.depthwise and not (conv.channels_last and fallback)
+    wide = conv.channels_last or (conv.strided and for_source) or conv.transposed
+    packed = conv.blocked_weight(depthwise=depthwise, wide=wide, first=first)
+    weights = packed + (size(weight) if conv.channels_last else 0)
+    if conv.half and depthwise and conv.strided and for_source:
+        weights = max(weights, 2 * _BLOCK * packed)  # no depthwise kernel: channels are padded
+    scratch = conv.scratch(scatters=for_source and not conv.transposed, for_weight=for_weight)
+    if for_weight:
+        # Threads that share out the batch each sum their own gradient, in single precision.
+        sums = packed * (2 if conv.half else 1)
+        # oneDNN weighs that against sharing out the channels, which it prefers for large weights.
+        others = conv.threads - 1
+        affordable = others * (size(source) + size(gradient)) // (packed * (1 if conv.half else 2))
+        scratch += sums * min(others, affordable)
+        if _AVX2 and others and conv.taps == 1:  # this kernel weighs nothing, but sums in pieces
+            scratch += conv.threads * min(sums, 1 << 20)
+        if conv.half:
+            weights = max(weights, packed + sums - size(weight))
+            # Pairs of positions are interleaved, in copies of one sample.
+            groups = 1 if depthwise else conv.groups
+            samples = conv.sample(source, groups) + conv.sample(gradient, groups)
+            copiers = conv.threads if conv.taps == 1 else min(conv.threads, source.size(0) + 1)
+            scratch += copiers * samples * 5 // 4 + conv.threads * 32768
+    if for_weight and not (conv.half or conv.channels_last or conv.transposed):
+        if fallback and not conv.strided and source.dim() < 5:
+            # A pass that unfolds reads its operands as they lie, so it needs no blocked copies.
+            activations = max(0, activations - conv.threads * conv.columns())
+        # The weight's gradient is copied out last, when all else is freed. Where that phase is the
+        # peak by so much that it stays so at larger shapes, the others need not be counted.
+        last = conv.blocked_weight(depthwise=depthwise, wide=False, first=first)
+        if last >= 3 * (activations + scratch + packed - size(weight)):
+            activations, weights, scratch = 0, last, 8 * round_up(gradient.size(1), _BLOCK)
+    return [copies + activations, conv.copy(weight) + weights, scratch]

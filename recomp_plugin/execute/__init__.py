@@ -1,0 +1,1 @@
+"""Run a plan: the Python, native and compiled executors, and the loss head."""

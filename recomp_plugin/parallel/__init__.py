@@ -1,0 +1,1 @@
+"""Training on several ranks: one file for each strategy, and agreement between ranks."""

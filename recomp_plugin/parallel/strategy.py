@@ -1,0 +1,80 @@
+"""What the rest of the package may ask of one way of spreading a model over ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.patching import PatchGroup
+from recomp_plugin.config import Options
+from recomp_plugin.devices import Device
+
+
+class Strategy:
+    """The defaults are those of a strategy that holds nothing and changes no layer."""
+
+    # What it needs patched while the model is attached, in a distributed run.
+    patches: PatchGroup | None = None
+    # Whether it frees gathered weights and fills them again.
+    regathers_weights = False
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def inspect(self, outermost: nn.Module, modules: Sequence[nn.Module], layers: Named) -> bool:
+        """Look at the model as it is now, and return whether this strategy spreads it."""
+        raise NotImplementedError
+
+    def fit_layers(self, layers: Named) -> Named:
+        """The layers to wrap in place of ``layers``."""
+        return layers
+
+    def stamp(self) -> Hashable:
+        """Changes when its buffers may have."""
+        return None
+
+    def shards(self) -> dict[int, Tensor]:
+        """By id, the parameters that stand in for this rank's own while a module runs."""
+        return {}
+
+    def computing_device(self) -> torch.device | None:
+        """The device that computes, if the parameters are kept elsewhere."""
+        return None
+
+    def pins_gradients(self) -> bool:
+        """Whether setting gradients to None frees nothing."""
+        return False
+
+    def lasting_bytes(self, gradient_bytes: int) -> int:
+        """Buffers that are there throughout training."""
+        return 0
+
+    def step_bytes(self, device: Device) -> int:
+        """The most that it holds beside those during a step."""
+        return 0
+
+    def present_step_bytes(self) -> int:
+        """How much of ``step_bytes`` is held now."""
+        return 0
+
+    def frees_step_bytes(self) -> bool:
+        """Whether the optimizer's step finds ``step_bytes`` free."""
+        return True
+
+    def ranks(self) -> Sequence[int] | None:
+        """The ranks that train this model together; None for all."""
+        return None
+
+    def takes_equal_steps(self) -> bool:
+        """Whether every rank takes as many steps."""
+        return True
+
+    def synchronises_now(self, has_stepped: bool) -> bool:
+        """Whether every rank is sure to be taking the step that has just ended."""
+        return True
+
+    def note_agreement(self) -> None:
+        """The ranks are comparing their budgets."""

@@ -1,0 +1,218 @@
+"""Plan each step from what earlier ones measured, and report on it when it ends.
+
+Invariant: the controller hears of a step through its ``StepResult`` alone, and changes plans and
+engines only between steps.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
+
+from recomp_plugin._torch import patches
+from recomp_plugin.config import Options
+from recomp_plugin.errors import BudgetError, ConfigError
+from recomp_plugin.execute.engines import Engines
+from recomp_plugin.parallel.parallelism import Parallelism
+from recomp_plugin.planning.cache import PlanCache, touch
+from recomp_plugin.planning.planner import Prediction, segment_length
+from recomp_plugin.planning.step_plan import StepPlan, StepResult, learning_plan
+from recomp_plugin.planning.trace import Trace
+from recomp_plugin.runtime import feedback
+from recomp_plugin.runtime.budget import Budget
+from recomp_plugin.runtime.context import StepContext
+from recomp_plugin.runtime.meter import Meter
+from recomp_plugin.runtime.notices import Notices
+from recomp_plugin.runtime.reporter import Reporter
+from recomp_plugin.runtime.statics import Statics
+from recomp_plugin.runtime.step import Equipment
+from recomp_plugin.runtime.updates import Updates
+from recomp_plugin.runtime.wrapper import Wrapper
+from recomp_plugin.tape.storage import storage_of
+from recomp_plugin.tape.tape import ObservedHazards, Tape
+from recomp_plugin.tracing.signature import Signature
+from recomp_plugin.tracing.tracer import Tracer
+
+_SETTLED_ENTRIES = 64
+# With no budget, a learning step takes the loss in blocks if the three tensors of the logits' size
+# that it would hold need a tenth of the device.
+_LARGE_LOGITS = 0.1 / 3
+
+
+class Controller:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        list_optimizers: Callable[[], Sequence[Optimizer]],
+        parallel: Parallelism,
+        layer_count: int,
+    ) -> None:
+        self.model = model
+        self.options = options
+        self.notices = Notices()
+        self._parallel = parallel
+        self.updates = Updates(model, list_optimizers)
+        self.statics = Statics(model, self.updates.optimizers(), parallel)
+        self.budget = Budget(options, self.statics)
+        self.engines = Engines(options.engine if options.rules.recomputes else None)
+        self.reporter = Reporter()
+        self._meter = Meter(self.statics.device)
+        self._segment = segment_length(layer_count) if options.rules.has_segments else 1
+        self._plans = PlanCache(options, self._segment)
+        self._plans.reprice(self.engines.current.host_seconds)
+        self._first_plans = {traces: learning_plan(options, traces) for traces in (False, True)}
+        self._hazards = ObservedHazards()
+        self._overruns = feedback.Overruns(self.budget, self.notices)
+        # Input signatures that need no tracing. Off for good once one hides two layer shapes.
+        self._settled: OrderedDict[Hashable, None] = OrderedDict()
+        self._entries_mislead = False
+        self._outputs: list[weakref.ref[UntypedStorage]] = []
+        self._release_overrides = weakref.finalize(self, patches.COMPOSITE_OVERRIDES.release, id(self))
+        self._change_engine()
+        self._raise(self.budget.check_setup(self.statics))
+
+    def close(self) -> None:
+        self._parallel.close()
+        self.updates.remove()
+        self._release_overrides()
+        self.reporter.on_step = None
+
+    def _change_engine(self) -> None:
+        try:
+            if self.engines.change_over():
+                self._plans.reprice(self.engines.current.host_seconds)
+                self.reporter.note_change_of_engine()
+        except ConfigError as error:
+            self.notices.warn("build", f"Training goes on with the slower Python engine. {error}")
+
+    def _take_census(self) -> Statics:
+        self.statics = Statics(self.model, self.updates.optimizers(), self._parallel)
+        if self.statics.device is not self._meter.device:
+            self._meter = Meter(self.statics.device)
+            self.budget.measure_device(self.statics)
+        return self.statics
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        """The caller may hold these through the next step's forward."""
+        self._outputs = [weakref.ref(s) for s in map(storage_of, outputs) if s is not None]
+
+    def open_step(
+        self, entry: str, signature: Signature, is_compiled: bool
+    ) -> tuple[StepContext, Equipment]:
+        """Start measuring. The step's plan comes later, from ``plan_step``."""
+        if self.engines.is_building:
+            self._change_engine()
+        if self.statics.is_stale(self.updates.optimizers()):
+            self._take_census()
+        statics, meter, device = self.statics, self._meter, self.statics.device
+        gradients = statics.gradients_present()
+        held = {id(s): s.nbytes() for output in self._outputs if (s := output()) is not None}
+        # Rounded down to a page, so that a retained loss does not make every limit a new one.
+        leftovers = sum(held.values()) // 4096 * 4096
+        present = statics.weights + statics.optimizer_present + statics.communication_present()
+        meter.start_step(present + gradients + leftovers + signature.size)
+        limits = self.budget.limits(statics, not gradients, leftovers, self.updates.gradients_are_stale)
+
+        tape = Tape(device, self._parallel.regathers_weights, self._hazards, meter.sample)
+        # A tracer would see compiled code as one opaque operator.
+        traces = not is_compiled and (self._entries_mislead or (entry, signature) not in self._settled)
+        allocated = device.allocated if device.counts_allocations else int
+        equipment = Equipment(
+            tape,
+            self.engines.current,
+            meter,
+            Tracer(tape, statics.storage_ids(), allocated) if traces else None,
+            self.engines.python_layers,
+            self._segment,
+            0 if self.options.has_budget else _LARGE_LOGITS * self.budget.device_limit,
+            is_compiled,
+        )
+        plan = self._first_plans[traces]
+        return StepContext(entry, signature, limits, plan, traces, is_compiled), equipment
+
+    def autocast_dtype(self) -> torch.dtype | None:
+        kind = self.statics.device.torch_device.type
+        autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return torch.get_autocast_dtype(kind) if autocasts else None
+
+    def plan_step(self, context: StepContext, first: Wrapper, signature: Signature) -> StepPlan:
+        """The plan for a step whose ``first`` layer is being called with ``signature``."""
+        modes = first.module.training, self.autocast_dtype(), self.statics.form
+        context.form = context.entry, context.signature.form, first.name, signature.form, modes
+        context.dims = context.signature.dims + signature.dims
+        plan = context.plan = self._plans.plan(context.form, context.dims, context.limits)
+        entry = context.entry, context.signature
+        if plan.traces:
+            self._entries_mislead |= not (context.can_trace or plan.is_exact)
+            self._settled.pop(entry, None)
+        else:
+            self._settled[entry] = None
+            touch(self._settled, entry, _SETTLED_ENTRIES)
+        if plan.prediction is not None and not plan.prediction.fits and not self._parallel.agrees:
+            self._raise(self.budget.check_step(None, plan.prediction, self.statics))
+        return plan
+
+    def learn(self, context: StepContext, result: StepResult) -> None:
+        """Take in a finished step, report on it, and raise if no plan can meet the budget."""
+        start, plan = time.perf_counter(), context.plan
+        self.updates.note_backward(not context.limits.fresh_gradients, context.gradients_at_backward > 0)
+        self.engines.learn(result)
+        if self._hazards.notices_modes:
+            patches.COMPOSITE_OVERRIDES.hold(id(self))
+        if result.shrank:
+            self._plans.note_variation(context.form)
+        # What later steps of this shape will do, and what this one did.
+        planned = ran = plan.prediction
+        refusal = None
+        if result.trace is not None and context.form is not None:
+            planned, learnt = self._learn_trace(context, result.trace)
+            ran = learnt or planned
+            refusal = self.budget.check_step(learnt, planned, self.statics)
+            if refusal is None and not planned.fits:
+                feedback.warn_of_device(self.notices, self.budget, planned, self.statics)
+        elif planned is not None:
+            if not planned.fits:
+                refusal = self.budget.check_step(None, planned, self.statics)
+            if result.lean_calls:
+                ran = planned.planner.leaner(planned, result.lean_calls)
+            if self._overruns.tighten(context, result, self.statics) or result.departed:
+                self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
+                self._settled.clear()
+        if planned is not None:
+            self.reporter.show(planned, self.engines.use(result, context.is_compiled))
+        spent = 0.0 if self.statics.device.is_asynchronous else time.perf_counter() - start
+        self.reporter.log(feedback.metrics(result, spent, ran, self.budget, self.statics))
+        self._raise(refusal)
+
+    def _learn_trace(self, context: StepContext, trace: Trace) -> tuple[Prediction, Prediction | None]:
+        """The plan for this shape from now on; and if this was a learning step, its own course."""
+        before, old = context.plan.prediction, context.limits
+        planner = self._plans.learn(context.form, context.dims, trace)
+        statics = self._take_census()
+        self.budget.measure_device(statics)
+        if before is not None:
+            self._overruns.explain(before, planner)
+        limits = self.budget.limits(
+            statics, old.fresh_gradients, old.leftover_bytes, old.stale_gradients
+        )
+        planned = self._plans.lookup(context.form, context.dims, limits).prediction
+        assert planned is not None
+        if before is None:
+            return planned, planner.learning(trace.costs(), limits)
+        if context.plan.is_exact:
+            feedback.check_drift(self.notices, before, planned)
+        return planned, None
+
+    def _raise(self, refusal: BudgetError | None) -> None:
+        if refusal is not None and not self.options.rules.recomputes:
+            self.notices.warn("none", f"policy='{self.options.policy}' drops nothing. {refusal}")
+            refusal = None
+        if (agreed := self._parallel.agree(refusal, self.budget.minimums)) is not None:
+            raise agreed

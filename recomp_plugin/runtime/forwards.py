@@ -1,0 +1,74 @@
+"""Know whether a backward can still come for a step's forwards, and whether one has."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from recomp_plugin._torch.tensors import tensors_in
+
+
+class _Token:
+    """A hook on one forward's autograd graph. It dies when that graph does."""
+
+    def __init__(self, on_backward: Callable[[], None]) -> None:
+        self._on_backward = weakref.WeakMethod(on_backward)
+
+    def __call__(self, _: Any) -> None:
+        if (on_backward := self._on_backward()) is not None:
+            on_backward()
+
+
+class Forwards:
+    def __init__(self, on_backward: Callable[[], None], on_all_freed: Callable[[], None]) -> None:
+        """Both are bound methods, and are held weakly."""
+        self._on_backward = weakref.WeakMethod(on_backward)
+        self._on_all_freed = weakref.WeakMethod(on_all_freed)
+        self._tokens: list[weakref.ref[_Token]] = []
+        # The token of the forward that is running, and whether it is on a graph yet.
+        self.running: _Token | None = None
+        self.is_hooked = False
+        # A forward whose outputs cannot be found counts as alive until the next one begins.
+        self.unhooked: _Token | None = None
+
+    @property
+    def in_first(self) -> bool:
+        return self.running is not None and len(self._tokens) == 1
+
+    @property
+    def lost_first(self) -> bool:
+        is_freed = bool(self._tokens) and self._tokens[0]() is None
+        return is_freed or (self.unhooked is not None and self.running is None)
+
+    def begin(self, is_unseen: bool) -> None:
+        """``is_unseen`` if it may run without any wrapper, as compiled code can."""
+        on_backward = self._on_backward()
+        assert on_backward is not None
+        self.running, self.is_hooked = _Token(on_backward), False
+        self._tokens.append(weakref.ref(self.running, self._freed))
+        if is_unseen:
+            self.unhooked = self.running
+
+    def hook(self, result: Any) -> list[Tensor]:
+        """Hook the outputs, to learn when backward arrives or the graph is freed."""
+        token = self.running
+        tensors = tensors_in(result) or tensors_in(result, objects=True)
+        self.unhooked = None if tensors or self.is_hooked else token
+        for tensor in tensors:
+            node = tensor.grad_fn
+            if node is not None and token is not None:
+                node.register_prehook(token)
+                self.is_hooked = True
+        return tensors
+
+    def _freed(self, _: Any) -> None:
+        on_all_freed = self._on_all_freed()
+        if on_all_freed is not None and not any(token() for token in self._tokens):
+            on_all_freed()
+
+    def close(self) -> None:
+        self._tokens.clear()
+        self.running = self.unhooked = None

@@ -1,0 +1,185 @@
+"""Turn calls of a model's wrappers and of ``backward`` into steps.
+
+The session decides where a step begins and ends. It asks the controller for the step's plan, and
+hands it the result. Invariant: at most one step is open, and only on one thread's forward.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from recomp_plugin._torch.autograd import BackwardPass, current_pass
+from recomp_plugin._torch.listeners import backward_listeners, open_tapes
+from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
+from recomp_plugin.runtime.compiled import CompiledPlans
+from recomp_plugin.runtime.context import BATCH, StepContext
+from recomp_plugin.runtime.controller import Controller
+from recomp_plugin._torch.modules import Named
+from recomp_plugin.runtime.layers import entry_points, inside_compiler, whole_model
+from recomp_plugin.runtime.step import Step
+from recomp_plugin.runtime.wrapper import Wrapper
+from recomp_plugin.tracing.signature import signature_of
+
+
+class Session:
+    def __init__(self, controller: Controller, layers: Named) -> None:
+        """With no ``layers``, the whole model is one."""
+        self._step: Step | None = None
+        self._context: StepContext | None = None
+        self._controller = controller
+        self._in_layer = False
+        # Of scopes, and of calls of wrappers.
+        self._depth = self._model_depth = 0
+        self._thread = 0
+        model = controller.model
+        wrapped = layers or inside_compiler(whole_model(model))
+        self._wrappers = [
+            *(Wrapper(module, name, True, self) for name, module in wrapped),
+            *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),
+        ]
+        self._compiled = CompiledPlans(controller, self._wrappers, [name for name, _ in layers])
+        self._listener = weakref.ref(self, _stop_listening)
+        backward_listeners.append(self._listener)
+
+    def remove(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.remove()
+        _stop_listening(self._listener)
+        if self._step is not None:
+            self._step.close()
+        self._controller.close()
+        self._wrappers, self._step = [], None
+
+    def __del__(self) -> None:
+        if self._step is not None:
+            self._step.close()
+
+    @contextmanager
+    def scope(self, batch: Any = None) -> Iterator[None]:
+        """A stretch of the user's code that belongs to one forward, the loss included."""
+        depth = self._depth
+        try:
+            self._enter_scope()
+            if batch is not None and self._wrappers and not why_not_record():
+                self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
+            yield
+        except BaseException:
+            self._abandon_scope(depth)
+            raise
+        finally:
+            self._exit_scope(depth)
+
+    def _enter_scope(self) -> None:
+        if not self._depth:
+            self._thread = threading.get_ident()
+        self._depth += 1
+
+    def _abandon_scope(self, depth: int) -> None:
+        """A traceback keeps the half-built graph alive, and the next forward would join it."""
+        if not depth and self._step is not None and self._step.forwards.in_first:
+            self._step.close()
+
+    def _exit_scope(self, depth: int) -> None:
+        self._depth = depth
+        if not depth and self._step is not None:
+            self._step.end_forward()
+
+    def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        if not any(tape.has_anchors() for tape in open_tapes):
+            return wrapper.original(*args, **kwargs)
+        return self._controller.engines.current.run_without_gradients(wrapper.original, args, kwargs)
+
+    def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        """Run a wrapped module, with gradients on."""
+        depth, model_depth = self._depth, self._model_depth
+        if self._in_layer or (depth and self._thread != threading.get_ident()):
+            return wrapper.original(*args, **kwargs)
+        start = time.perf_counter()
+        if obstacle := ALREADY_CHECKPOINTS if current_pass() != -1 else why_not_record():
+            message = f"Recomputation steps aside for '{wrapper.name}': {obstacle}."
+            self._controller.notices.warn(obstacle, message)
+            return wrapper.original(*args, **kwargs)
+        if wrapper.enters_compiler:
+            self._compiled.notice(wrapper)
+        try:
+            self._enter_scope()
+            step = self._join_step(wrapper.name, args, kwargs)
+            if not model_depth:
+                self._begin_call(step, wrapper, args, kwargs)
+            self._model_depth, self._in_layer = model_depth + 1, wrapper.is_layer
+            if wrapper.is_layer:
+                signature = signature_of(args, kwargs)
+                if not step.is_planned:
+                    assert self._context is not None
+                    step.follow(self._controller.plan_step(self._context, wrapper, signature))
+                step.tape.work.recording_seconds += time.perf_counter() - start
+                output = step.run_layer(wrapper, signature, args, kwargs)
+            else:
+                step.tape.work.recording_seconds += time.perf_counter() - start
+                output = wrapper.original(*args, **kwargs)
+            if not model_depth:
+                outputs = step.forwards.hook(output)
+                if not wrapper.is_layer:
+                    self._controller.note_outputs(outputs)
+            return output
+        except BaseException:
+            self._abandon_scope(depth)
+            raise
+        finally:
+            self._model_depth, self._in_layer = model_depth, False
+            self._exit_scope(depth)
+
+    def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
+        step = self._step
+        if step is not None and step.is_open and step.forwards.running is not None:
+            return step
+        if step is not None and step.forwards.lost_first:
+            step.close()
+        if step is None or not step.is_open:
+            # A batch that never led to a wrapper may have gone to compiled code.
+            missed = step is not None and not step.is_planned and self._entry == BATCH
+            self._context, equipment = self._controller.open_step(
+                entry, signature_of(args, kwargs), self._compiled.applies(missed)
+            )
+            step = self._step = Step(self._context.plan, equipment)
+        step.begin_forward()
+        return step
+
+    @property
+    def _entry(self) -> str | None:
+        return None if self._context is None else self._context.entry
+
+    def _begin_call(self, step: Step, wrapper: Wrapper | None, args: Any, kwargs: Any) -> None:
+        """An outermost call into the model; or with no ``wrapper``, a batch that code is given."""
+        context = self._context
+        assert context is not None
+        if context.is_compiled:
+            if self._compiled.plan_call(context, wrapper, args, kwargs):
+                step.follow(context.plan, reaches_loss=not self._compiled.is_whole)
+        elif step.calls and (wrapper is None or context.entry != BATCH):
+            step.later_forwards += 1
+
+    def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
+        step, context = self._step, self._context
+        # A layer's own call of autograd.grad is part of its forward.
+        if step is None or context is None or not step.is_open or self._in_layer:
+            return run()
+        context.gradients_at_backward = self._controller.statics.gradients_present()
+        gradients = step.run_backward(backward, run)
+        if step.is_reached and backward.is_last and not self._model_depth:
+            self._step = None
+            result = step.finish()
+            if context.is_compiled:
+                self._compiled.review(context)
+            self._controller.learn(context, result)
+        return gradients
+
+
+def _stop_listening(listener: weakref.ref[Session]) -> None:
+    with suppress(ValueError):
+        backward_listeners.remove(listener)

@@ -1,0 +1,118 @@
+"""What the Python engine hands autograd in place of the tensors that it saves.
+
+Invariant: unpacking gives the bytes that plain training would see, or raises what it would raise.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch import modes
+from recomp_plugin._torch.tensors import set_data, version_of
+from recomp_plugin.errors import saved_tensor_changed
+from recomp_plugin.tape.rebinding import source_of
+from recomp_plugin.tape.storage import geometry_of, storage_of, view, view_storage
+from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.values import Value
+
+
+class Kept:
+    """A saved tensor that stays in memory."""
+
+    __slots__ = ("layer", "tape", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, layer: str, tape: Tape | None) -> None:
+        """``tape`` is given for a custom function's tensors, which its backward may overwrite."""
+        self.tensor = tensor
+        self.version = version_of(tensor)
+        self.layer = layer
+        self.tape = tape
+
+    def unpack(self) -> Tensor:
+        tensor = self.tensor
+        if version_of(tensor) != self.version:
+            raise saved_tensor_changed(self.layer, tensor.shape, version_of(tensor), self.version)
+        if self.tape is not None and (storage := storage_of(tensor)) is not None:
+            with modes.unrecorded():
+                self.tape.protect_anchors(storage)
+        return tensor
+
+
+@cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+class Dropped:
+    """A saved tensor that is rebuilt when backward asks for it."""
+
+    __slots__ = (
+        "__weakref__",
+        "geometry",
+        "node",
+        "source",
+        "tape",
+        "value",
+        "version",
+        "version_alias",
+    )
+
+    def __init__(self, tensor: Tensor, value: Value, layer_saves: list[Any], tape: Tape) -> None:
+        detached = tensor.detach()
+        self.source = source_of(tensor)
+        self.node = self.source.saved_at
+        self.geometry = geometry_of(detached)
+        self.value = value
+        self.tape = tape
+        self.version = version_of(detached)
+        value.saved = True
+        # Emptied, the alias still shares the original's version counter but not its memory.
+        set_data(detached, _empty(detached.dtype, detached.device))
+        self.version_alias = detached
+        layer_saves.append(weakref.ref(self))
+
+    def unpack(self) -> Tensor:
+        value, version = self.value, version_of(self.version_alias)
+        if version != self.version:
+            raise saved_tensor_changed(value.layer.name, self.geometry[1], version, self.version)
+        if self.source.rebound is not None:
+            return self.source.rebound
+        watched = modes.count_dispatch_modes() or modes.has_function_mode()
+        data = value.data
+        if data is not None and not watched and value.pinned is None and value.original() is None:
+            return view(data, self.geometry)
+        stopped = modes.stop_own_modes() if watched else ()
+        try:
+            with modes.below_autograd(), modes.no_function_modes():
+                storage = value.original() if value.pinned is None else value.pinned
+                if storage is not None:
+                    return view_storage(storage, self.geometry)
+                data = self.tape.fetch(value, self.node) if value.data is None else value.data
+                return view(data, self.geometry)
+        finally:
+            for mode in stopped:
+                mode.start()
+
+
+class Wrapped:
+    """A saved wrapper subclass, such as a DTensor, whose inner tensors are kept or dropped."""
+
+    __slots__ = ("context", "inner", "kind", "size", "stride")
+
+    def __init__(self, tensor: Any, pack: Callable[[Tensor], Any]) -> None:
+        names, self.context = tensor.__tensor_flatten__()
+        parts = {name: getattr(tensor, name) for name in names}
+        self.inner = {n: pack(p) if isinstance(p, Tensor) else p for n, p in parts.items()}
+        self.kind = type(tensor)
+        self.size, self.stride = tensor.shape, tensor.stride()
+
+    def unpack(self) -> Tensor:
+        inner = {n: p.unpack() if hasattr(p, "unpack") else p for n, p in self.inner.items()}
+        tensor: Tensor = self.kind.__tensor_unflatten__(inner, self.context, self.size, self.stride)
+        return tensor

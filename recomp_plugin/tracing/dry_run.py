@@ -1,0 +1,152 @@
+"""Trace one step of a model on fake tensors: no weight is read and no activation is allocated."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recomp_plugin._torch.autograd import BackwardPass, unpatched_backward
+from recomp_plugin._torch.fake import NEEDS_DATA
+from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin.devices import CPU
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.planning.program import KEEP_ALL
+from recomp_plugin.planning.trace import Trace
+from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tracing.fake import ShapeMode, ShapeTracer
+from recomp_plugin.tracing.signature import signature_of
+from recomp_plugin.tracing.twin import Twin
+
+# Runs a forward of the model that it is given, on the arguments that it is given.
+Forward = Callable[..., Any]
+
+
+def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def dry_run(
+    model: nn.Module,
+    layers: Sequence[tuple[str, nn.Module]],
+    args: Any,
+    kwargs: Any,
+    forward: Forward = call,
+    *,
+    autocast: torch.dtype | None = None,
+    keep_values: bool = True,
+) -> Trace:
+    """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
+
+    Without ``keep_values``, masks and positions are as opaque to the model as they are under the
+    compiler.
+    """
+
+    def run() -> Trace:
+        mode = ShapeMode(keep_values)
+        twin = Twin(model, mode.stand_in)
+        step = _DryStep(twin(model))
+        for name, module in layers:
+            step.wrap(name or type(module).__name__, twin(module))
+        fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
+        with mode:
+            return step.run(forward, fake_args, fake_kwargs, autocast)
+
+    # A new thread has none of the caller's modes, hooks, profiler or compiler.
+    with _undisturbed(), ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except NEEDS_DATA as error:
+            raise ConfigError(
+                f"{type(model).__name__} cannot be traced without data: its course depends on "
+                f"values, at {error.func}. Attach to it, and read the plan after one real step."
+            ) from error
+        except ConfigError:
+            raise
+        except Exception as error:
+            cause = next(iter(str(error).strip().splitlines()), "")
+            raise ConfigError(
+                f"{type(model).__name__} failed on fake tensors with {type(error).__name__}: "
+                f"{cause.rstrip('.')}. Check that a real step runs on inputs of these shapes."
+            ) from error
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Scalars are really drawn, as for LayerDrop. The collector would only walk the trace."""
+    states, collects = (random.getstate(), np.random.get_state()), gc.isenabled()
+    gc.disable()
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if collects:
+            gc.enable()
+
+
+class _DryStep:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        self._tracer = ShapeTracer(Tape(CPU), {id(t.untyped_storage()) for t in tensors})
+        self._counts: Counter[str] = Counter()
+
+    def wrap(self, name: str, module: nn.Module) -> None:
+        forward = module.forward
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if self._tracer.layer is not None or not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            signature, key = signature_of(args, kwargs), (name, self._counts[name])
+            self._counts[name] += 1
+            recorder = self._tracer.recorder(key, signature, KEEP_ALL)
+            return recorder.run(forward, args, kwargs)
+
+        vars(module)["forward"] = traced
+
+    def run(self, forward: Forward, args: Any, kwargs: Any, autocast: torch.dtype | None) -> Trace:
+        tracer = self._tracer
+        try:
+            tracer.begin_forward()
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                root = _loss_of(forward(self._model, *args, **kwargs))
+            tracer.end_forward()
+            with tracer.backward(BackwardPass([root], False, True)):
+                leaves = (*self._model.parameters(), *tensors_in((args, kwargs)))
+                unpatched_backward(root, [leaf for leaf in leaves if leaf.requires_grad])
+            return tracer.finish()
+        finally:
+            tracer.close()
+            tracer.tape.close()
+
+
+def _loss_of(result: Any) -> Tensor:
+    """The model's own loss if it has one, or else the sum of all that it returns."""
+    outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+    if not outputs:
+        raise ConfigError(
+            "The model returns nothing that requires a gradient, so it has no backward to plan. "
+            "Unfreeze the parameters that are trained."
+        )
+    own = own_loss(result)
+    return sum((t.sum() for t in outputs[1:]), outputs[0].sum()) if own is None else own
+
+
+def own_loss(result: Any) -> Tensor | None:
+    """What ``result`` calls its loss, or else its first scalar that requires a gradient."""
+    named = result.get("loss") if hasattr(result, "keys") else getattr(result, "loss", None)
+    candidates = tensors_in((named, result))
+    return next((t for t in candidates if t.requires_grad and not t.dim()), None)

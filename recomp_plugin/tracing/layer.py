@@ -1,0 +1,219 @@
+"""Trace and verify one call of one layer, while it is recorded.
+
+Each value is fingerprinted when it is produced, read and saved. Invariant: one that changes with no
+dispatched write is pinned there and then, and every rebuild of the step is checked against its
+fingerprint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.autograd import next_node_number
+from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.modes import unrecorded
+from recomp_plugin._torch.operators import schema_of
+from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin.planning.program import LayerProgram
+from recomp_plugin.planning.trace import NEVER, Kind, Operation, Origin, Save, TracedCall
+from recomp_plugin.tape.operators import Operator
+from recomp_plugin.tape.placements import STORED_FORMS
+from recomp_plugin.tape.rebinding import Source, source_of
+from recomp_plugin.tape.recorder import Recorder, can_overwrite
+from recomp_plugin.tape.saved import Kept, Wrapped
+from recomp_plugin.tape.storage import covers_storage, fingerprint, is_plain, storage_of
+from recomp_plugin.tape.values import LayerRecord
+from recomp_plugin.tracing.ledger import Entry, Ledger
+from recomp_plugin.tracing.notes import Notes
+
+_FOREIGN = "given to a custom function or foreign kernel"
+
+
+class TracedLayer(Recorder):
+    """A recorder that the tracer drives, and whose saved tensors report their use."""
+
+    def __init__(self, notes: Notes, call: TracedCall, program: LayerProgram, chained: bool) -> None:
+        super().__init__(notes.tape, LayerRecord(call.key[0], is_watched=True), program, chained)
+        self._notes = notes
+        self._ledger = notes.ledger
+        self._call = call
+        self._follows_hooks = False
+
+    def start(self) -> None:
+        self._notes.layer = self
+
+    def stop(self) -> bool:
+        self._notes.layer = None
+        self._ledger.trace.last_layer_end = self._ledger.tick()
+        return True
+
+    def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
+        if op.base == "_grouped_mm" and _leaves_rows_unwritten(*args[:3]):
+            return "leaves rows unwritten"
+        return super().why_pinned(op, args, kwargs)
+
+    def trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        notes, ledger, call = self._notes, self._ledger, self._call
+        self.end_saving()
+        pin = op.pin or self.why_pinned(op, args, kwargs)
+        if self.function_depth and not op.foreign:
+            pin = "inside a custom autograd function"
+        elif not all(map(is_plain, inputs)):
+            pin = pin or "reads an unusual tensor"
+            notes.needs_python("it uses sparse, nested or other unusual tensors")
+        if schema_of(op.func) is None:
+            notes.needs_python(f"it calls {op.name}, a higher-order operator")
+        written = op.written(args, kwargs) if op.writes else []
+        blank = not pin and op.fills and covers_storage(args[0])
+        unread = written if blank or op.batch_norm else []
+        versions = [self._read(t) for t in inputs if not any(t is u for u in unread)]
+
+        def run() -> Any:
+            return self.__torch_dispatch__(op.func, (), args, kwargs)
+
+        key = (op, *((t.dtype, *t.shape, *t.stride()) for t in inputs if not pin))
+        result, scratch = notes.call(op, args, kwargs, inputs, run)
+        for entry in notes.entries(written):
+            ledger.overwrite(entry, _FOREIGN if op.foreign else "")
+        outputs, cost = tensors_in(result), len(ledger.trace.flops) - 1
+        if not pin:
+            notes.timings.note_time(key, notes.call_seconds)
+            notes.timings.note_call(cost, key, op, inputs + outputs, ledger.trace.flops[cost])
+
+        operation = Operation(
+            op.name,
+            op.kind,
+            ledger.time,
+            cost,
+            len(call.path),
+            [version for version in versions if version >= 0],
+            [v for i, t in enumerate(outputs) if (v := self._produced(op, i, t, key)) >= 0],
+            scratch if op.replay is op.call else [],
+            pin,
+            in_place=op.in_place and not blank,
+            reusable=not pin and op.twin is not None and can_overwrite(args[0], result),
+        )
+        if self.is_on_path(op):
+            call.path.append(op)
+        call.has_hooks |= not self.hooks.are_innermost
+        call.operations.append(operation)
+        if not pin and op.draws(args):
+            size = self.tape.device.generator_state_bytes
+            operation.generator_state = ledger.allocate(size, Origin.PLAN, ledger.time, ledger.time)
+        if not pin and operation.outputs and is_plain(outputs[-1]):
+            self._offer_stored_form(operation, op, outputs[-1])
+        return result
+
+    def _offer_stored_form(self, operation: Operation, op: Operator, tensor: Tensor) -> None:
+        """Put the stored form between the operator and its last result, as a value of its own."""
+        offers = ((form, form.offer(op, tensor)) for form in STORED_FORMS.values())
+        form, offer = next((pair for pair in offers if pair[1] is not None), (None, None))
+        if form is None or offer is None:
+            return
+        ledger, trace, now = self._ledger, self._ledger.trace, operation.time
+        shape, cost = tuple(tensor.shape), len(trace.flops)
+        stored = ledger.new_version(ledger.allocate(offer.bytes, Origin.PLAN, now, now, shape))
+        scratch = ledger.allocate(offer.scratch_bytes, Origin.PLAN, NEVER, NEVER, shape)
+        trace.extra_costs.append(cost)
+        trace.flops.append(offer.flops)
+        self._notes.timings.note_call(cost, form.placement, None, [tensor, tensor], offer.flops)
+        value, operation.outputs[-1] = operation.outputs[-1], stored
+        self._call.operations.append(
+            Operation(
+                form.placement.restoring,
+                Kind.ELEMENTWISE,
+                now,
+                cost,
+                operation.position,
+                [stored],
+                [value],
+                [scratch],
+                placement=form.placement,
+            )
+        )
+
+    def _verify(self, tensor: Tensor) -> Entry | None:
+        """Note that the layer reads ``tensor``, and pin it if it changed behind the dispatcher."""
+        trace = self._ledger.trace
+        entry, storage = self._ledger.entry(tensor, Origin.INPUT), storage_of(tensor)
+        if entry is None or storage is None:
+            return None
+        if not is_weight(tensor):
+            digest = fingerprint(storage)
+            if entry.digest not in (None, digest):
+                # Filling an ``empty`` tensor, as most foreign kernels do, misleads no recipe.
+                self.tape.hazards.hidden_writes |= self.tape.dropped(storage) is not None
+                self._notes.write(tensor, "changed with no dispatched write")
+            entry.digest = digest
+        entry.in_layer = True
+        trace.versions[entry.version].readers.add(len(trace.calls) - 1)
+        return entry
+
+    def _read(self, tensor: Tensor) -> int:
+        entry = self._verify(tensor)
+        if entry is None:
+            return -1
+        if self._notes.is_real and self.can_change_unseen(tensor, tensor.untyped_storage()):
+            self._ledger.trace.versions[entry.version].overwritten = True
+        return entry.version
+
+    def _produced(self, op: Operator, index: int, tensor: Tensor, key: Hashable) -> int:
+        storage = storage_of(tensor)
+        entry = None if storage is None else self._ledger.find(tensor)
+        if storage is None or entry is None:
+            return -1
+        entry.in_layer, entry.digest = True, fingerprint(storage)
+        value = self.tape.dropped(storage)
+        if value is not None and value.recipe is not None:
+            value.digest = entry.digest if op.defines(index, tensor) else None
+            if value.recipe.operator is not None:
+                self._notes.recipe_keys.setdefault(value.recipe.order, key)
+        return entry.version
+
+    @never_compile
+    def pack(self, tensor: Tensor) -> Any:
+        with unrecorded():
+            entry = self._verify(tensor)
+            packed = super().pack(tensor)
+            if isinstance(packed, Kept) and entry is not None and not is_weight(tensor):
+                packed.tensor = packed.tensor.detach()  # Not to count as a natural holder.
+        if entry is None or isinstance(packed, Wrapped):
+            return packed
+        save = Save(entry.version, len(self._call.path), next_node_number())
+        self._call.saves.append(save)
+        return _TracedSave(packed, source_of(tensor), save, self._ledger)
+
+    @never_compile
+    def note_hidden_writes(self, tensors: list[Tensor]) -> None:
+        with unrecorded(), torch.no_grad():
+            for tensor in tensors:
+                self._notes.write(tensor, _FOREIGN)
+
+
+def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = None) -> bool:
+    """Rows past the last group hold whatever was in memory, so no fingerprint would match."""
+    if type(ends) is not Tensor or ends.is_meta or not len(ends) or left.dim() == right.dim():
+        return False
+    return int(ends[-1]) < (left.shape[0] if left.dim() == 2 else right.shape[1])
+
+
+class _TracedSave:
+    def __init__(self, packed: Any, source: Source, save: Save, ledger: Ledger) -> None:
+        self._source = source
+        self._packed = packed
+        self._save = save
+        self._ledger = ledger
+
+    def unpack(self) -> Any:
+        if self._ledger.trace.end == NEVER:
+            self._save.unpacked.append(self._ledger.tick())
+        tensor = self._packed.unpack()
+        return tensor if self._source.rebound is None else self._source.rebound
+
+    def __del__(self) -> None:
+        if self._ledger.trace.end == NEVER:
+            self._save.released = self._ledger.time + 0.5

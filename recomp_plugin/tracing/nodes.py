@@ -1,0 +1,131 @@
+"""Trace a backward pass one autograd node at a time.
+
+The tracer's mode is on inside nodes only. The engine's own work and the user's hooks then run
+exactly as they do in a planned step.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from recomp_plugin._torch.autograd import BackwardPass, number_of
+from recomp_plugin._torch.modes import Mode
+from recomp_plugin._torch.tensors import local, tensors_in
+from recomp_plugin.planning.trace import NEVER, Origin
+from recomp_plugin.tracing.ledger import Ledger
+
+# Under a dispatch mode these take another formula, which rounds differently. They run unwatched,
+# and are taken to need as much workspace as they return.
+_MODE_SENSITIVE = re.compile(
+    r"(Prod|Cumprod|Cummax|Cummin|Trace|MaskedSelect|Linalg(?!VectorNorm)\w*|Ormqr)Backward\d"
+    r"|(MaskedFill|IndexFill|Max|Min)Backward1|(Median|Nanmedian)Backward0"
+)
+
+
+class NodeWatch:
+    def __init__(self, mode: Mode, ledger: Ledger) -> None:
+        self.active = False
+        # Sequence numbers of the nodes that traced code made, and when such code last ended.
+        self.traced: list[range] = []
+        self.gap_start = 0.0
+        # Bytes that untraced code, such as a loss outside the model, turned out to have saved.
+        self.found_late = 0
+        self._mode = mode
+        self._ledger = ledger
+        self._outside = False
+        self._arrived: set[tuple[Any, int]] = set()
+        self._sums: dict[tuple[Any, int], int] = {}
+
+    @contextmanager
+    def watching(self, backward: BackwardPass) -> Iterator[None]:
+        hooks = []
+        for node in backward.nodes():
+            if hasattr(node, "variable"):
+                hooks.append(node.register_hook(partial(self._accumulated, node)))
+            else:
+                hooks.append(node.register_prehook(partial(self._enter, node)))
+                hooks.append(node.register_hook(partial(self._exit, node)))
+        self.active = True
+        try:
+            yield
+        finally:
+            self.active = False
+            self._arrived.clear()
+            self._sums.clear()
+            for hook in hooks:
+                hook.remove()
+
+    def note_inputs(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self._outside else ():
+            if self._ledger.find(tensor) is None:
+                entry = self._ledger.entry(tensor, Origin.STEP, self.gap_start)
+                if entry is not None and entry.buffer.origin is Origin.STEP:
+                    self.found_late += entry.buffer.size
+
+    def _enter(self, node: Any, gradients: Any) -> None:
+        ledger, name = self._ledger, node.name()
+        self._receive(node, gradients)
+        self._outside = not any(number_of(node) in stretch for stretch in self.traced)
+        if self._outside and name.startswith("NllLoss"):
+            ledger.trace.loss_out_of_reach = True
+        # A loss head that can run in several ways says what each would take.
+        for way, (size, shape) in getattr(node, "loss_head_workspace", {}).items():
+            time = ledger.tick()
+            index = ledger.allocate(size, Origin.LOSS, time, time + 0.25, shape)
+            ledger.trace.buffers[index].loss_head = way
+        if not _MODE_SENSITIVE.fullmatch(name):
+            self._mode.start()
+
+    def _receive(self, node: Any, gradients: Any) -> None:
+        """Enter gradients that the engine made: sums of several, or a hook's results."""
+        ledger = self._ledger
+        for slot, gradient in enumerate(gradients):
+            total = self._sums.pop((node, slot), None)
+            if gradient is not None and ledger.find(local(gradient)) is None:
+                if total is not None:
+                    ledger.trace.buffers[total].died = NEVER
+                ledger.gradient(local(gradient), ledger.time, total)
+            elif total is not None:  # It was added in place after all.
+                ledger.trace.buffers[total].size = 0
+
+    def _exit(self, node: Any, gradients: Any, _: Any) -> None:
+        ledger = self._ledger
+        if not self._mode.stop():
+            time = ledger.tick()
+            for gradient in tensors_in(gradients):
+                ledger.gradient(local(gradient), time)
+                ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
+        for edge, gradient in zip(node.next_functions, gradients, strict=False):
+            if gradient is None or edge in self._sums:
+                continue
+            if edge in self._arrived:
+                # The engine adds the two next, perhaps into a third, and any others to that sum.
+                time, shape = ledger.tick(), () if gradient.is_nested else tuple(gradient.shape)
+                total = ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25, shape)
+                self._sums[edge] = total
+            self._arrived.add(edge)
+
+    def _accumulated(self, node: Any, _: Any, gradients: Any) -> None:
+        ledger = self._ledger
+        self._receive(node, gradients)
+        gradient = node.variable.grad
+        if gradient is not None:
+            time = ledger.tick()
+            ledger.trace.gradients.append((time, _bytes(gradient)))
+            entry = ledger.find(local(gradient))
+            if entry is not None:  # The tensor became the gradient buffer, which is static.
+                entry.buffer.died = time
+
+
+def _bytes(tensor: Tensor) -> int:
+    shard = local(tensor)
+    if shard.is_nested or shard.is_sparse:
+        return 0
+    return math.prod(shard.shape) * int(shard.itemsize)

@@ -1,0 +1,41 @@
+"""Reduce a call's arguments to what decides its memory: a form, and the tensors' dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from recomp_plugin._torch.tensors import leaves, tensors_in
+
+# Longer lists hold one item per example, so their length is no part of the form.
+_LONGEST_LIST = 8
+
+
+class Signature(NamedTuple):
+    form: tuple[Hashable, ...]
+    dims: tuple[int, ...]
+    # The bytes of each tensor, and of them all.
+    sizes: tuple[int, ...]
+    size: int
+
+
+def signature_of(args: Any, kwargs: Any) -> Signature:
+    form: list[Hashable] = []
+    dims: list[int] = []
+    sizes: list[int] = []
+    given = (*args, *kwargs.values())
+    items = leaves(given, _LONGEST_LIST)
+    if set(map(type, items)) <= {bool, type(None)}:
+        # Only then are other objects opened: a cache or a config would make every call a new one.
+        items += tensors_in(given, objects=True)[:_LONGEST_LIST]
+    for item in items:
+        if item is None or type(item) is bool:
+            form.append(item)
+        else:
+            shape = () if item.is_nested else item.shape
+            form += item.dtype, len(shape), item.requires_grad
+            count = item.numel()
+            # A jagged or data-dependent dimension is symbolic, and counts as none.
+            dims += shape if type(count) is int else (n if type(n) is int else 1 for n in shape)
+            sizes.append(count * item.itemsize)
+    return Signature(tuple(form), tuple(dims), tuple(sizes), sum(sizes))

@@ -1,0 +1,184 @@
+"""Watch one whole step, forward and backward, and write down its ``Trace``.
+
+Invariant: every tensor that a dispatched operator makes is entered with its birth and its death,
+and none is kept alive by being watched. ``layer`` adds what happens inside the layers.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Container, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch import patches
+from recomp_plugin._torch.autograd import BackwardPass, next_node_number
+from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.modes import Mode, under_fake_tensors
+from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in
+from recomp_plugin.planning.program import LayerProgram
+from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
+from recomp_plugin.tape.operators import Operator, operator
+from recomp_plugin.tape.recorder import Recorder
+from recomp_plugin.tape.storage import address_of, is_plain
+from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.values import Recipe
+from recomp_plugin.tracing.layer import TracedLayer
+from recomp_plugin.tracing.ledger import Ledger
+from recomp_plugin.tracing.nodes import NodeWatch
+from recomp_plugin.tracing.notes import Notes
+from recomp_plugin.tracing.signature import Signature
+
+# Below this, growth between forward and backward is the interpreter's and not a tensor's.
+_GAP_NOISE = 1 << 18
+_SELECTS = ("index", "masked_select", "nonzero")
+
+
+class Tracer(Mode):
+    def __init__(
+        self, tape: Tape, static: Container[int], allocated: Callable[[], int] | None = None
+    ) -> None:
+        """``static`` holds the storage ids of weights and buffers. ``allocated`` reads the
+        allocator; without it the step is taken to be on fake tensors."""
+        self.tape = tape
+        self.trace = Trace()
+        self.ledger = Ledger(self.trace, tape.device, static)
+        self.nodes = NodeWatch(self, self.ledger)
+        self.notes = Notes(tape, self.ledger, self.nodes, is_real=allocated is not None)
+        self._allocated = allocated
+        self._gap: tuple[float, int] | None = None
+        self._gaps: list[int] = []
+        tape.run = self.notes.timed_replay
+        patches.COMPOSITE_OVERRIDES.hold(self)
+
+    @property
+    def layer(self) -> TracedLayer | None:
+        layer: TracedLayer | None = self.notes.layer
+        return layer
+
+    def begin_forward(self) -> None:
+        """Begin a stretch of forward code. Between two stretches only the allocator is read."""
+        self._close_gap()
+        # Open-ended for now, since backward may run inside the stretch.
+        self.nodes.traced.append(range(next_node_number(), sys.maxsize))
+        self.start()
+
+    def end_forward(self) -> None:
+        self.stop()
+        if self.nodes.traced:
+            self.nodes.traced[-1] = range(self.nodes.traced[-1].start, next_node_number())
+        self.nodes.gap_start = self.ledger.tick()
+        self._gap = self.nodes.gap_start, self._unexplained()
+
+    def _unexplained(self) -> int:
+        return self._allocated() + self.ledger.freed if self._allocated else 0
+
+    def _close_gap(self) -> None:
+        if self._gap is not None:
+            (born, before), self._gap = self._gap, None
+            growth = max(0, self._unexplained() - before)
+            self._gaps.append(self.ledger.allocate(growth, Origin.STEP, born, NEVER))
+
+    def recorder(
+        self,
+        key: tuple[str, int],
+        signature: Signature,
+        program: LayerProgram,
+        chained: bool = False,
+        forward: int = 0,
+    ) -> Recorder:
+        inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in signature.sizes]
+        call = TracedCall(key, signature.form, self.ledger.tick(), inputs, forward=forward)
+        self.trace.calls.append(call)
+        return TracedLayer(self.notes, call, program, chained)
+
+    @contextmanager
+    def backward(self, backward: BackwardPass) -> Iterator[None]:
+        self._close_gap()
+        self.trace.backward_start = self.ledger.tick()
+        self.trace.retains_graph = backward.keeps_graph
+        with self.nodes.watching(backward):
+            yield
+
+    def finish(self) -> Trace:
+        trace = self.trace
+        trace.end = self.ledger.tick()
+        self.notes.end_collective(trace.end)
+        # Growth in a gap that backward did not account for is held by the caller's variables.
+        explained = self.nodes.found_late
+        for index in reversed(self._gaps):
+            buffer = trace.buffers[index]
+            rest, explained = buffer.size - explained, max(0, explained - buffer.size)
+            buffer.size = rest if self.nodes.found_late >= 1024 and rest > _GAP_NOISE else 0
+        self.close()
+        # On fake tensors no kernel ran, so spans are priced in FLOPs.
+        trace.seconds = [0.0] * len(trace.flops)
+        if self._allocated:
+            # Measuring the device may take what the step's largest tensor has given back.
+            gone = (b.size for b in trace.buffers if b.origin is Origin.STEP and b.died < NEVER)
+            self.notes.timings.fill(trace, self.tape.device, max(gone, default=0))
+        return trace
+
+    def close(self) -> None:
+        self.stop()
+        self.ledger.close()
+        self.tape.run = Recipe.run
+        patches.COMPOSITE_OVERRIDES.release(self)
+
+    @never_compile
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        notes = self.notes
+        if types and any(map(has_own_dispatch, types)):
+            notes.needs_python("it uses a tensor subclass")
+            return NotImplemented
+        op, kwargs = operator(func), kwargs or {}
+        if self._allocated and under_fake_tensors():
+            return op.call(*args, **kwargs)  # DTensor works out shapes on fake tensors.
+        start, notes.call_seconds = time.perf_counter(), 0.0
+        result = self._trace_call(op, args, kwargs)
+        self.tape.work.recording_seconds += time.perf_counter() - start - notes.call_seconds
+        return result
+
+    def _trace_call(self, op: Operator, args: Any, kwargs: Any) -> Any:
+        notes, ledger, in_forward = self.notes, self.ledger, not self.nodes.active
+        inputs = tensors_in((args, kwargs))
+        if not in_forward:
+            self.nodes.note_inputs(inputs)
+        elif op.name != "lift_fresh":  # Its input is a new constant, made behind the dispatcher.
+            notes.entries(inputs)
+        if op.is_view:
+            if op.reshapes and in_forward:
+                self.tape.before_reshape(args[0])
+            result = op.call(*args, **kwargs)
+            notes.outputs(inputs, tensors_in(result), ledger.time)
+            return result
+        if in_forward and self.layer is not None:
+            return self.layer.trace_call(op, args, kwargs, inputs)
+        if in_forward:
+            for entry in notes.entries(inputs):
+                self.trace.versions[entry.version].readers.add(-1)
+            for tensor in op.written(args, kwargs) if op.writes and not op.foreign else ():
+                notes.write(tensor)
+        result, _ = notes.call(op, args, kwargs, inputs, lambda: op.call(*args, **kwargs))
+        if op.base in _SELECTS and self._allocated and in_forward:
+            self._note_selection(inputs[-1] if op.base == "nonzero" else _mask(inputs[1:]))
+        return result
+
+    def _note_selection(self, mask: Tensor | None) -> None:
+        if mask is not None and is_plain(mask):
+            taken = int(mask.count_nonzero())
+            self.trace.selections.append((self.ledger.time, taken, mask.numel()))
+
+    def note_unseen_result(self, result: Any) -> None:
+        self.tape.hazards.notices_modes = True
+        if not self.nodes.active:
+            self.notes.needs_python("one of its operators takes another course under a dispatch mode")
+            self.notes.outputs([], tensors_in(result), self.ledger.tick())
+
+
+def _mask(indices: list[Tensor]) -> Tensor | None:
+    return next((index for index in indices if index.dtype is torch.bool), None)
