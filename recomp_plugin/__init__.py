@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from recomp_plugin.integrations.transformers import (
         SelectiveRecomputeCallback as SelectiveRecomputeCallback,
     )
-    from recomp_plugin.report.plan import Plan
     from recomp_plugin.offline.plan_model import plan_model
+    from recomp_plugin.report.plan import Plan
     from recomp_plugin.runtime.handle import Handle
 
 _HOMES = {

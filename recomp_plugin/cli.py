@@ -18,8 +18,8 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, NoReturn
 
 from recomp_plugin.config import Options
-from recomp_plugin.policies import POLICIES
 from recomp_plugin.errors import ConfigError
+from recomp_plugin.policies import POLICIES
 from recomp_plugin.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -183,8 +183,8 @@ def _add_estimate(commands: _Subparsers) -> None:
 
 def _run_estimate(arguments: argparse.Namespace) -> None:
     from recomp_plugin.offline.closed_forms import Transformer
-    from recomp_plugin.report import plots
     from recomp_plugin.offline.estimate import Estimate
+    from recomp_plugin.report import plots
 
     shape = {field.name: getattr(arguments, field.name) for field in fields(Transformer)}
     estimate = Estimate(

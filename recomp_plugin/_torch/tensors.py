@@ -125,4 +125,6 @@ def _members(item: Any, longest: int | None, objects: bool) -> Any:
 def tensors_in(item: Any, objects: bool = False) -> list[Tensor]:
     if type(item) is Tensor:
         return [item]
-    return [leaf for leaf in leaves(item, None, objects) if leaf is not None and type(leaf) is not bool]
+    return [
+        leaf for leaf in leaves(item, None, objects) if leaf is not None and type(leaf) is not bool
+    ]

@@ -54,7 +54,7 @@ class Summary(L.Callback):
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
         if self.recompute is not None:
             rows += trade_rows(self.later_steps, **self.peaks)
-            if (engine := self.recompute.plan and self.recompute.plan.engine):
+            if engine := self.recompute.plan and self.recompute.plan.engine:
                 rows.append(("Engine", engine))
         if folder is not None and (Path(folder) / "metrics.csv").is_file():
             rows.append(("Metrics", str(Path(folder) / "metrics.csv")))

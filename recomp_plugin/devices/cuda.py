@@ -31,7 +31,9 @@ class Cuda(Accelerator):
 
     def generator(self) -> torch.Generator | None:
         index = self.torch_device.index
-        return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
+        return torch.cuda.default_generators[
+            torch.cuda.current_device() if index is None else index
+        ]
 
     def stream(self) -> Hashable:
         return current_cuda_stream(self.torch_device.index)

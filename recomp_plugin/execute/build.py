@@ -118,7 +118,11 @@ def compile_library(path: Path, compiler: Sequence[str], flags: Sequence[str] = 
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").is_file():
         raise _failure(f"Python.h is not in {headers}", "Install Python's headers (python3-dev)")
-    home, partial, log = Path(torch.__file__).parent, path.with_name("partial"), path.with_name("build.log")
+    home, partial, log = (
+        Path(torch.__file__).parent,
+        path.with_name("partial"),
+        path.with_name("build.log"),
+    )
     command = [
         *compiler,
         *_FLAGS,

@@ -11,11 +11,10 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-
 from recomp_plugin.config import Options
 from recomp_plugin.offline import closed_forms as forms
-from recomp_plugin.offline.closed_forms import Outcome, FormulaSpan, Transformer
-from recomp_plugin.report.plots import Curve, Frontier, Point, MemoryCurves
+from recomp_plugin.offline.closed_forms import FormulaSpan, Outcome, Transformer
+from recomp_plugin.report.plots import Curve, Frontier, MemoryCurves, Point
 from recomp_plugin.report.text import table
 from recomp_plugin.sizes import format_bytes, parse_size
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.report.forecast import Forecast
 from recomp_plugin.offline.plan_model import plan_model
+from recomp_plugin.report.forecast import Forecast
 
 _LONGEST_DEFAULT = 2048
 _IMAGE_SIDE = 224

@@ -16,16 +16,16 @@ from torch.optim import Optimizer
 from recomp_plugin._torch.tensors import tensors_in, tree_map_only
 from recomp_plugin.config import Options
 from recomp_plugin.devices import device_for
-from recomp_plugin.execute.loss import LossWatch
-from recomp_plugin.policies import POLICIES
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.planning.planner import Prediction, Planner
+from recomp_plugin.execute.loss import LossWatch
+from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs, Trace
+from recomp_plugin.policies import POLICIES
 from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
-from recomp_plugin.tracing.dry_run import dry_run
 from recomp_plugin.runtime.layers import find_layers
 from recomp_plugin.runtime.optimizers import bytes_on, state_bytes, step_bytes
+from recomp_plugin.tracing.dry_run import dry_run
 
 _MOST_EXAMPLES = 1 << 24
 
@@ -70,7 +70,9 @@ def plan_model(
     @cache
     def trace(size: int) -> Trace:
         positional, named = inputs if size == batch else _with_batch(inputs, batch, size)
-        return dry_run(model, layers, positional, named, LossWatch().around(forward), autocast=autocast)
+        return dry_run(
+            model, layers, positional, named, LossWatch().around(forward), autocast=autocast
+        )
 
     planner = Planner(trace(batch), settings)
     footprint = _footprint(model, optimizer, settings)

@@ -47,7 +47,9 @@ class Fsdp2(Strategy):
     _defers = _lingers = False
 
     def inspect(self, outermost: nn.Module, modules: Sequence[nn.Module], layers: Named) -> bool:
-        sharded = {type(m): has_class(m, "FSDPModule") for m in {type(m): m for m in modules}.values()}
+        sharded = {
+            type(m): has_class(m, "FSDPModule") for m in {type(m): m for m in modules}.values()
+        }
         found = (ShardGroup(module) for module in modules if sharded[type(module)])
         groups = list({id(group.state): group for group in found}.values())
         if groups and self.options.rules.has_segments:

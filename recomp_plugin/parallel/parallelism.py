@@ -47,7 +47,9 @@ class Parallelism:
         """Look at the model as it is now, and refuse what cannot be kept exact."""
         modules = list(self._outermost.modules())
         refusals.check_classes(modules)
-        self._used = [s for s in self._strategies if s.inspect(self._outermost, modules, self._layers)]
+        self._used = [
+            s for s in self._strategies if s.inspect(self._outermost, modules, self._layers)
+        ]
         self.regathers_weights = any(strategy.regathers_weights for strategy in self._used)
         self.pins_gradients = any(strategy.pins_gradients() for strategy in self._used)
         together = self._every_rank or bool(self._used)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from recomp_plugin.planning.attention import find_attention
 from recomp_plugin.planning.placement import RECOMPUTE, Placement
 from recomp_plugin.planning.program import Action, LayerProgram
-from recomp_plugin.planning.trace import NEVER, TracedCall, Floats, Kind, Origin, Trace
+from recomp_plugin.planning.trace import NEVER, Floats, Kind, Origin, Trace, TracedCall
 
 Ints = NDArray[np.intp]
 # The operators that a plan replays in one layer. Their results are dropped; all else is kept.
@@ -141,12 +141,16 @@ class Layer:
             actions: list[Action | None] = [None] * len(call.path)
             for index in graph.running(choice):
                 op = graph.ops[index]
-                copies = sum(1 << at for at, v in enumerate(op.inputs) if graph.values[v].overwritten)
+                copies = sum(
+                    1 << at for at, v in enumerate(op.inputs) if graph.values[v].overwritten
+                )
                 actions[call.operations[index].position] = Action(op.placement, copies)
             hooked = [call.has_hooks] * (len(actions) + 1)
             for save, value in zip(call.saves, graph.saves, strict=True):
                 hooked[save.position] |= graph.values[value].producer in choice
-            self.programs[choice, default] = LayerProgram(call.path, actions, default, hooked=hooked)
+            self.programs[choice, default] = LayerProgram(
+                call.path, actions, default, hooked=hooked
+            )
         return self.programs[choice, default]
 
 
@@ -221,7 +225,9 @@ def _layer(trace: Trace, call: TracedCall, pins: list[str], deaths: Floats) -> L
     )
     saves = local(versions, (save.version for save in call.saves))
     events = _events(trace, call)
-    last_read = max((time for time, event in events if not event.is_release), default=trace.backward_start)
+    last_read = max(
+        (time for time, event in events if not event.is_release), default=trace.backward_start
+    )
     producers = {value: index for index, op in enumerate(ops) for value in op.outputs}
 
     values = []
@@ -242,7 +248,9 @@ def _layer(trace: Trace, call: TracedCall, pins: list[str], deaths: Floats) -> L
         )
 
     nodes = local({}, (save.node for save in call.saves))
-    graph = Graph(ops, tuple(values), saves, nodes, tuple(e for _, e in events), trace.retains_graph)
+    graph = Graph(
+        ops, tuple(values), saves, nodes, tuple(e for _, e in events), trace.retains_graph
+    )
     clock = [*(op.time for op in call.operations), *(time for time, _ in events), NEVER]
     costs = np.array([op.cost for op in call.operations], dtype=np.intp)
     return Layer(call, graph, np.array(list(buffers), dtype=np.intp), costs, np.array(clock))

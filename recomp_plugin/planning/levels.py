@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from recomp_plugin.config import Options
-from recomp_plugin.planning.graph import NOTHING, Choice, Graph
 from recomp_plugin.planning import tiers
-from recomp_plugin.planning.planner import Prediction, Planner
+from recomp_plugin.planning.graph import NOTHING, Choice, Graph
+from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import NEVER, Costs, Kind, Origin, Trace
 from recomp_plugin.policies import Drops
@@ -74,7 +74,9 @@ class LevelPlanner:
         self._choices: dict[tuple[Graph, str], Choice] = {}
 
     def decide(self, levels: Mapping[str, str], costs: Costs, limits: MemoryLimits) -> Prediction:
-        choices = [self._choice(each.graph, levels[each.call.key[0]]) for each in self.planner.layers]
+        choices = [
+            self._choice(each.graph, levels[each.call.key[0]]) for each in self.planner.layers
+        ]
         return self.planner.fit_loss_head(choices, costs, limits)
 
     def climb(self, floor: Mapping[str, str], costs: Costs, limits: MemoryLimits) -> dict[str, str]:

@@ -89,13 +89,15 @@ def lifetimes(graph: Graph, choice: Choice) -> Lifetimes:
         rebuilt.update(dict.fromkeys(op.outputs, start))
         for value in replay.frees:
             is_reused = replay.overwrites and value == op.inputs[0] and not graph.retained
-            made.append((graph.values[value].buffer, rebuilt.pop(value), start if is_reused else end))
+            made.append(
+                (graph.values[value].buffer, rebuilt.pop(value), start if is_reused else end)
+            )
 
     held: list[tuple[int, Instant]] = []
     for index in sorted(choice, reverse=True):
         op = graph.ops[index]
         # A recipe that never runs goes when the last of its results is no longer needed.
-        end = retired.get(index) or max((needed.get(v, (index, 0.0)) for v in op.outputs))
+        end = retired.get(index) or max(needed.get(v, (index, 0.0)) for v in op.outputs)
         for value in op.inputs:
             need(value, end)
         end = never if graph.retained else end

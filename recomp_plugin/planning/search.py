@@ -83,11 +83,15 @@ class Search:
         self._running, self._runners = np.concatenate(running), np.concatenate(runners)
         # A short menu is filled up with its last choice.
         sizes = np.array([len(menu) for menu in menus])[:, None]
-        self._table = np.cumsum(sizes)[:, None] - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)
+        self._table = (
+            np.cumsum(sizes)[:, None] - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)
+        )
         self._ranges: dict[LossHead, tuple[Ints, Ints]] = {}
 
     def choices(self, picks: Sequence[int]) -> list[Choice]:
-        return [menu[min(pick, len(menu) - 1)] for menu, pick in zip(self.menus, picks, strict=True)]
+        return [
+            menu[min(pick, len(menu) - 1)] for menu, pick in zip(self.menus, picks, strict=True)
+        ]
 
     def _owned(self, index: int, choice: Choice) -> Intervals:
         layer = self.timeline.layers[index]

@@ -72,7 +72,9 @@ class TraceFamily:
         )
         fitted = self._fit.predict(dims) if len(self.samples) > 2 else None
         if fitted is not None:
-            return CostEstimate(self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls)
+            return CostEstimate(
+                self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls
+            )
         larger = [old for old in self.samples if all(map(int.__ge__, old, dims))]
         bounds = (self._shrunk(old, dims) for old in larger)
         bound = min(bounds, key=lambda costs: costs.sizes.sum(), default=None)

@@ -113,7 +113,9 @@ def _reason(prediction: Prediction, tier: str, placement: Placement, rho: float)
     return "within max_rho" if rho <= options.max_rho else "device too small"
 
 
-def _pinned(prediction: Prediction, layer: Layer, leanest: Choice, counted: set[int]) -> Iterator[Span]:
+def _pinned(
+    prediction: Prediction, layer: Layer, leanest: Choice, counted: set[int]
+) -> Iterator[Span]:
     """What stays even at the leanest, grouped by why."""
     graph, timeline = layer.graph, prediction.planner.timeline
     sizes: Counter[tuple[str, str]] = Counter()

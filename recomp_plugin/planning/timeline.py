@@ -119,7 +119,9 @@ class Timeline:
         ends, as indices of those times."""
         if loss_head not in self._base:
             trace = self.trace
-            loss = [i for i in self._origins[Origin.LOSS] if trace.buffers[i].loss_head is loss_head]
+            loss = [
+                i for i in self._origins[Origin.LOSS] if trace.buffers[i].loss_head is loss_head
+            ]
             buffers = np.concatenate([self._origins[Origin.STEP], np.array(loss, np.intp)])
             alive = Intervals(buffers, self.births[buffers], self.deaths[buffers])
             marks = [alive.starts, alive.ends, [0.0, trace.backward_start], self._arrival_times]
@@ -179,7 +181,9 @@ class Timeline:
         padded = level * (1 + limits.margin) + limits.margin_bytes
         peak = math.ceil(padded.max())
         total = math.ceil((padded + self.others(times, costs, limits)).max())
-        return Profile(times, level, peak, total, max(peak - limits.activations, total - limits.total))
+        return Profile(
+            times, level, peak, total, max(peak - limits.activations, total - limits.total)
+        )
 
     def _within_segments(self, segment: int) -> Intervals:
         """Under ``sqrt``, the layer inputs that are gone until their segment is rebuilt.

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from recomp_plugin.policies import POLICIES
 from recomp_plugin.planning.graph import NOTHING, Choice, Layer
-from recomp_plugin.planning.planner import Prediction, Planner
+from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.tiers import dearest, tier_of_span
-from recomp_plugin.planning.timeline import Profile, MemoryLimits
-from recomp_plugin.report.plots import Curve, Frontier, Point, MemoryCurves
+from recomp_plugin.planning.timeline import MemoryLimits, Profile
+from recomp_plugin.policies import POLICIES
+from recomp_plugin.report.plots import Curve, Frontier, MemoryCurves, Point
 
 # Rising thresholds of ρ. A tier's spans lie within a factor of a few of one another.
 _THRESHOLDS = (0, *(2.0**power for power in range(-1, 18)), float("inf"))

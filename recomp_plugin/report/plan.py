@@ -80,7 +80,9 @@ class Plan:
         every = [span for spans, names in folded.items() for span in spans * len(names)]
         freed = prediction.freed_bytes - sum(span.bytes for span in every if span.decision != _KEEP)
         kept = prediction.kept_bytes - sum(span.bytes for span in every if span.decision == _KEEP)
-        flops = round(prediction.replayed_flops) - sum(s.flops for s in every if s.decision != _KEEP)
+        flops = round(prediction.replayed_flops) - sum(
+            s.flops for s in every if s.decision != _KEEP
+        )
         rest = [Span(PINNED, (), kept, 0, _KEEP, "embeddings, loss head")]
         if freed or flops:
             why = "within sqrt segments" if prediction.segment > 1 else "shared anchors, seeds"

@@ -46,7 +46,9 @@ def refuse_step(
     elif static > min(budget, dynamic):
         parts.append(_STATIC_REMEDY)
     if not options.rules.can_drop_everything:
-        parts.append(f"policy='{options.policy}' limits what may be dropped; policy='selective' does not.")
+        parts.append(
+            f"policy='{options.policy}' limits what may be dropped; policy='selective' does not."
+        )
     if loss_out_of_reach:
         parts.append(
             "The loss is computed outside the model, where it is only measured: compute it under "

@@ -126,9 +126,13 @@ class Budget:
         """The loss head is what the step adds between the last layer's forward and backward."""
         profile, trace = prediction.profile, prediction.planner.trace
         back = prediction.planner.timeline.first_reads.min(initial=trace.end)
-        during = profile.activations[(profile.times >= trace.last_layer_end) & (profile.times < back)]
+        during = profile.activations[
+            (profile.times >= trace.last_layer_end) & (profile.times < back)
+        ]
         is_peak = len(during) and during.max() >= profile.activations.max()
-        head = int(during.max() if is_peak else profile.at(trace.backward_start)) - profile.at(trace.last_layer_end)
+        head = int(during.max() if is_peak else profile.at(trace.backward_start)) - profile.at(
+            trace.last_layer_end
+        )
         static = statics.breakdown()
         static["optimizer"] += statics.optimizer_step * (
             statics.optimizer_step > profile.activation_peak

@@ -74,7 +74,9 @@ class Controller:
         self._settled: OrderedDict[Hashable, None] = OrderedDict()
         self._entries_mislead = False
         self._outputs: list[weakref.ref[UntypedStorage]] = []
-        self._release_overrides = weakref.finalize(self, patches.COMPOSITE_OVERRIDES.release, id(self))
+        self._release_overrides = weakref.finalize(
+            self, patches.COMPOSITE_OVERRIDES.release, id(self)
+        )
         self._change_engine()
         self._raise(self.budget.check_setup(self.statics))
 
@@ -118,11 +120,15 @@ class Controller:
         leftovers = sum(held.values()) // 4096 * 4096
         present = statics.weights + statics.optimizer_present + statics.communication_present()
         meter.start_step(present + gradients + leftovers + signature.size)
-        limits = self.budget.limits(statics, not gradients, leftovers, self.updates.gradients_are_stale)
+        limits = self.budget.limits(
+            statics, not gradients, leftovers, self.updates.gradients_are_stale
+        )
 
         tape = Tape(device, self._parallel.regathers_weights, self._hazards, meter.sample)
         # A tracer would see compiled code as one opaque operator.
-        traces = not is_compiled and (self._entries_mislead or (entry, signature) not in self._settled)
+        traces = not is_compiled and (
+            self._entries_mislead or (entry, signature) not in self._settled
+        )
         allocated = device.allocated if device.counts_allocations else int
         equipment = Equipment(
             tape,
@@ -162,7 +168,9 @@ class Controller:
     def learn(self, context: StepContext, result: StepResult) -> None:
         """Take in a finished step, report on it, and raise if no plan can meet the budget."""
         start, plan = time.perf_counter(), context.plan
-        self.updates.note_backward(not context.limits.fresh_gradients, context.gradients_at_backward > 0)
+        self.updates.note_backward(
+            not context.limits.fresh_gradients, context.gradients_at_backward > 0
+        )
         self.engines.learn(result)
         if self._hazards.notices_modes:
             patches.COMPOSITE_OVERRIDES.hold(id(self))
@@ -191,7 +199,9 @@ class Controller:
         self.reporter.log(feedback.metrics(result, spent, ran, self.budget, self.statics))
         self._raise(refusal)
 
-    def _learn_trace(self, context: StepContext, trace: Trace) -> tuple[Prediction, Prediction | None]:
+    def _learn_trace(
+        self, context: StepContext, trace: Trace
+    ) -> tuple[Prediction, Prediction | None]:
         """The plan for this shape from now on; and if this was a learning step, its own course."""
         before, old = context.plan.prediction, context.limits
         planner = self._plans.learn(context.form, context.dims, trace)

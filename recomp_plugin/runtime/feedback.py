@@ -34,7 +34,9 @@ def metrics(
         "kept_mib": ran.kept_bytes / MIB if ran else nan,
         "freed_mib": ran.freed_bytes / MIB if ran else nan,
         "overhead_flops_pct": ran.overhead_flops_pct if ran else nan,
-        "overhead_time_pct": 0.0 if rest <= 0 else 100 * (result.overhead_seconds + afterwards) / rest,
+        "overhead_time_pct": 0.0
+        if rest <= 0
+        else 100 * (result.overhead_seconds + afterwards) / rest,
         "step_ms": 1e3 * (result.seconds + afterwards),
     }
     return {f"recompute/{name}": value for name, value in values.items() if value == value}
@@ -56,9 +58,18 @@ class Overruns:
             return False
         predicted, limit = budget.predicted(prediction, statics), budget.total(statics)
         # Sampling can miss the peak, but the level at which backward starts is always read.
-        beside = statics.fixed - statics.optimizer + statics.optimizer_present + budget.other_allocated_bytes
-        beside += context.gradients_at_backward + context.limits.leftover_bytes + context.signature.size
-        excess = max(result.peak_bytes - predicted, result.bytes_at_backward - beside - prediction.kept_bytes)
+        beside = (
+            statics.fixed
+            - statics.optimizer
+            + statics.optimizer_present
+            + budget.other_allocated_bytes
+        )
+        beside += (
+            context.gradients_at_backward + context.limits.leftover_bytes + context.signature.size
+        )
+        excess = max(
+            result.peak_bytes - predicted, result.bytes_at_backward - beside - prediction.kept_bytes
+        )
         on_host = not statics.device.counts_only_tensors
         # A library that grows a buffer does so once, so on CPU an excess must be seen twice.
         # New shapes grow them again and again, so with those it must be twice running.
@@ -90,7 +101,9 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
     """Warn if the same shape, traced again, has spans that are much dearer than they were."""
     if min(before.freed_bytes, after.freed_bytes, before.replayed_flops) <= 0:
         return
-    old, new = (prediction.replayed_flops / prediction.freed_bytes for prediction in (before, after))
+    old, new = (
+        prediction.replayed_flops / prediction.freed_bytes for prediction in (before, after)
+    )
     if new > _DRIFT * old and after.overhead_flops_pct > before.overhead_flops_pct + 1:
         known = {layer.graph for layer in before.planner.layers}
         changed = [layer.call.key[0] for layer in after.planner.layers if layer.graph not in known]
@@ -103,7 +116,9 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
             )
 
 
-def warn_of_device(notices: Notices, budget: Budget, prediction: Prediction, statics: Statics) -> None:
+def warn_of_device(
+    notices: Notices, budget: Budget, prediction: Prediction, statics: Statics
+) -> None:
     predicted = budget.predicted(prediction, statics)
     if predicted > budget.device_limit:
         notices.warn(

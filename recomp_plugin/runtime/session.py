@@ -16,10 +16,10 @@ from typing import Any
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.listeners import backward_listeners, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
+from recomp_plugin._torch.modules import Named
 from recomp_plugin.runtime.compiled import CompiledPlans
 from recomp_plugin.runtime.context import BATCH, StepContext
 from recomp_plugin.runtime.controller import Controller
-from recomp_plugin._torch.modules import Named
 from recomp_plugin.runtime.layers import entry_points, inside_compiler, whole_model
 from recomp_plugin.runtime.step import Step
 from recomp_plugin.runtime.wrapper import Wrapper
@@ -92,7 +92,9 @@ class Session:
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         if not any(tape.has_anchors() for tape in open_tapes):
             return wrapper.original(*args, **kwargs)
-        return self._controller.engines.current.run_without_gradients(wrapper.original, args, kwargs)
+        return self._controller.engines.current.run_without_gradients(
+            wrapper.original, args, kwargs
+        )
 
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         """Run a wrapped module, with gradients on."""

@@ -115,7 +115,11 @@ class Step:
 
     def _watch_loss(self) -> None:
         in_blocks = self.plan.loss_head is LossHead.BLOCKS
-        if self._reaches_loss and self.plan.leanest is not KEEP_ALL and (in_blocks or self._is_unsure):
+        if (
+            self._reaches_loss
+            and self.plan.leanest is not KEEP_ALL
+            and (in_blocks or self._is_unsure)
+        ):
             self._loss.least_bytes = 0 if in_blocks else self._equipment.large_logits
             self._loss.start()
 

@@ -152,7 +152,9 @@ class Operator:
         return found
 
     def declared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in self.written_arguments]
+        given = [
+            args[i] if i < len(args) else kwargs.get(name) for i, name in self.written_arguments
+        ]
         return tensors_in(given)
 
     def defines(self, index: int, output: Tensor) -> bool:

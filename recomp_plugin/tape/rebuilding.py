@@ -130,7 +130,9 @@ def _replay(
     if overwrites:
         # While the original lives, the data may be the original, and more readers may come.
         first = recipe.reads[0].value
-        overwrites = is_final and first.readers == 1 and not first.saved and first.original() is None
+        overwrites = (
+            is_final and first.readers == 1 and not first.saved and first.original() is None
+        )
     results = run(recipe, overwrites)
     for index, value in outputs.items():
         data = results[index]

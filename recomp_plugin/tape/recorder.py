@@ -190,7 +190,9 @@ class Recorder(Packer, Mode):
     def _store(self, op: Operator, action: Action, tensor: Tensor) -> None:
         form = STORED_FORMS[action.placement]
         if is_plain(tensor) and form.offer(op, tensor):
-            self._drop(Recipe(self.layer, None, form.restore, [*form.store(tensor)], {}, []), 0, tensor)
+            self._drop(
+                Recipe(self.layer, None, form.restore, [*form.store(tensor)], {}, []), 0, tensor
+            )
 
     def _recipe(self, op: Operator, args: Any, kwargs: Any, copies: int) -> Recipe:
         if (op.conditional or self._stream is not None) and self.why_pinned(op, args, kwargs):

@@ -36,7 +36,9 @@ _FOREIGN = "given to a custom function or foreign kernel"
 class TracedLayer(Recorder):
     """A recorder that the tracer drives, and whose saved tensors report their use."""
 
-    def __init__(self, notes: Notes, call: TracedCall, program: LayerProgram, chained: bool) -> None:
+    def __init__(
+        self, notes: Notes, call: TracedCall, program: LayerProgram, chained: bool
+    ) -> None:
         super().__init__(notes.tape, LayerRecord(call.key[0], is_watched=True), program, chained)
         self._notes = notes
         self._ledger = notes.ledger

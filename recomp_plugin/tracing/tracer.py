@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,12 +19,12 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import Mode, under_fake_tensors
-from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in
+from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
 from recomp_plugin.tape.operators import Operator, operator
 from recomp_plugin.tape.recorder import Recorder
-from recomp_plugin.tape.storage import address_of, is_plain
+from recomp_plugin.tape.storage import is_plain
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Recipe
 from recomp_plugin.tracing.layer import TracedLayer
@@ -176,7 +176,9 @@ class Tracer(Mode):
     def note_unseen_result(self, result: Any) -> None:
         self.tape.hazards.notices_modes = True
         if not self.nodes.active:
-            self.notes.needs_python("one of its operators takes another course under a dispatch mode")
+            self.notes.needs_python(
+                "one of its operators takes another course under a dispatch mode"
+            )
             self.notes.outputs([], tensors_in(result), self.ledger.tick())
 
 

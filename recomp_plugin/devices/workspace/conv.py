@@ -18,7 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.operators import HAS_AVX2, HAS_AVX512, conv_memory_format, select_conv_backend
+from recomp_plugin._torch.operators import (
+    HAS_AVX2,
+    HAS_AVX512,
+    conv_memory_format,
+    select_conv_backend,
+)
 from recomp_plugin.devices.workspace.matmul import round_up, size
 
 _AVX2 = HAS_AVX2 and not HAS_AVX512

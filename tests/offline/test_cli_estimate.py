@@ -12,12 +12,12 @@ import pytest
 from pytest import approx
 
 from recomp_plugin.cli import main
-from recomp_plugin.config import POLICIES
-from recomp_plugin.planning.closed_forms import Transformer
+from recomp_plugin.offline.closed_forms import Transformer
+from recomp_plugin.offline.estimate import Estimate
+from recomp_plugin.policies import POLICIES
 from recomp_plugin.report import plots
-from recomp_plugin.report.estimate import Estimate
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SMALL = "--layers 12 --hidden 768 --heads 12 --seq 2048 --batch 1"
 MEDIUM = "--layers 24 --hidden 1024 --heads 16 --seq 1024 --batch 8"
 SEVEN_B = "--layers 32 --hidden 4096 --heads 32 --seq 512 --vocab 32000"

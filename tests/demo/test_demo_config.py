@@ -9,12 +9,12 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from recomp_plugin import ConfigError, Options
-from recomp_plugin.config import POLICIES
 from recomp_plugin.demo.data import TextWindows
 from recomp_plugin.demo.model import GPT
 from recomp_plugin.demo.settings import check_settings
+from recomp_plugin.policies import POLICIES
 
-CONF = Path(__file__).resolve().parents[1] / "conf"
+CONF = Path(__file__).resolve().parents[2] / "conf"
 TINY = ("model.layers=2", "model.hidden=16", "model.heads=2", "model.seq_len=24")
 
 

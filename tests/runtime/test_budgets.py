@@ -309,7 +309,7 @@ fit(1100)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
 def test_a_run_that_dies_under_a_limit_finishes_with_the_callback():
-    tests = Path(__file__).parent
+    tests = Path(__file__).parents[1]
     script = f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n{LIMITED}"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "finished with the callback" in run.stdout, run.stderr

@@ -13,10 +13,10 @@ import torch
 from hydra import compose, initialize_config_dir
 
 import train
-from recomp_plugin.config import POLICIES
 from recomp_plugin.demo.summary import trade_rows
+from recomp_plugin.policies import POLICIES
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TINY = (
     "trainer=cpu",
     "model.layers=4",

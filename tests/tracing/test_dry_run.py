@@ -13,8 +13,8 @@ from torch import nn
 from benchmarks import workloads
 from benchmarks.memory import allocator_peak
 from recomp_plugin import BudgetError, ConfigError, attach, plan_model
-from recomp_plugin.planning import closed_forms as forms
-from recomp_plugin.planning.closed_forms import Transformer
+from recomp_plugin.offline import closed_forms as forms
+from recomp_plugin.offline.closed_forms import Transformer
 
 
 def stack(layers=3):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.memory import allocator_peak, allocator_usage
 from benchmarks.workloads import build
-from recomp_plugin.tape.workspace import workspace
+from recomp_plugin.devices.workspace.rules import workspace
 
 aten = torch.ops.aten
 

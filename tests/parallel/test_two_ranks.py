@@ -16,7 +16,7 @@ from hosts_models import assert_same
 
 from recomp_plugin import SelectiveRecompute
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1] / "hosts"
 CASES = [
     f"{module.__name__}.{name}"
     for module in (hosts_torch_cases, hosts_host_cases)

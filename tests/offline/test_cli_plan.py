@@ -10,7 +10,7 @@ from pytest import approx
 from benchmarks.memory import allocator_peak
 from recomp_plugin import attach
 from recomp_plugin.cli import main
-from recomp_plugin.config import POLICIES
+from recomp_plugin.policies import POLICIES
 
 SMALL = {
     "num_hidden_layers": 2,

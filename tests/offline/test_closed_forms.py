@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.planning import closed_forms as forms
-from recomp_plugin.planning.closed_forms import Transformer
+from recomp_plugin.offline import closed_forms as forms
+from recomp_plugin.offline.closed_forms import Transformer
 
 SMALL = Transformer(layers=12, hidden=768, heads=12, seq=2048)
 MEDIUM = Transformer(layers=24, hidden=1024, heads=16, seq=1024, batch=8, dtype="fp16")

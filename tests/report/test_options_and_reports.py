@@ -10,7 +10,7 @@ import pytest
 from support import GPT, tokens
 
 from recomp_plugin import ConfigError, Options, attach
-from recomp_plugin.runtime import device
+from recomp_plugin.devices import host_memory
 from recomp_plugin.sizes import parse_size
 
 METRICS = (
@@ -81,7 +81,7 @@ def test_container_limits_are_read(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(device.container_limits(tmp_path, tmp_path / "membership")) == [
+    assert list(host_memory.container_limits(tmp_path, tmp_path / "membership")) == [
         (900, 800),
         (1000, 500),
     ]

@@ -81,7 +81,7 @@ def test_blocks_survive_autocast_and_repeated_backward(use):
     plain = Measured(model, loss)
     with attach(model, activation_budget="1GB") as handle:
         assert Measured(model, loss).equals(plain)
-        assert handle.plan.decision.planner.timeline.has_loss_blocks
+        assert handle.plan.prediction.planner.timeline.loss_heads[1:]
 
 
 def test_a_loss_out_of_reach_is_refused_with_the_remedy():
