@@ -10,20 +10,21 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from recomp_plugin import errors
 from recomp_plugin._torch.autograd import after_backward, saved_input_of
+from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import count_dispatch_modes, show_to_modes
 from recomp_plugin._torch.operators import find
 from recomp_plugin._torch.settings import SETTINGS, read_settings, restored
-from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.config import NATIVE
 from recomp_plugin.execute.calibration import COLD, seconds_per_call
 from recomp_plugin.execute.executor import LayerCall
@@ -71,7 +72,7 @@ class NativeEngine:
             tape.begin_forward()
         if tape.native is None:
             device = tape.device.torch_device
-            tape.native = extension.Tape(device, tape.regathers_weights, tape.watcher)
+            tape.native = extension.Tape(device, tape.watcher)
             for reference in tape.exposed.values():
                 if (storage := reference()) is not None:
                     tape.native.note_exposure(storage)
@@ -80,7 +81,7 @@ class NativeEngine:
         recorder = extension.Recorder(
             tape.native, translated, name, call.chained, call.is_watched, on_write
         )
-        layer, outer = _NativeLayer(tape, recorder), current.layer
+        layer, outer = _NativeLayer(tape, recorder, extension), current.layer
         try:
             try:
                 layer.hooks = Hooks(extension.pack, True, extension.unpack)
@@ -120,7 +121,7 @@ class NativeEngine:
         return translated
 
     def run_without_gradients(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if current.layer is not None or count_dispatch_modes():
+        if count_dispatch_modes():
             return self._fallback.run_without_gradients(forward, args, kwargs)
         guard = self._extension.WriteGuard(protect_open_tapes)
         try:
@@ -141,13 +142,18 @@ class NativeEngine:
 class _NativeLayer(ForeignCodeGuard):
     """Passes on to the extension's recorder what the patches notice."""
 
-    def __init__(self, tape: Tape, recorder: Any) -> None:
+    def __init__(self, tape: Tape, recorder: Any, extension: ModuleType) -> None:
         self.tape = tape
+        self._extension = extension
         self._recorder = recorder
 
     def set_function_depth(self, depth: int) -> None:
         self.function_depth = depth
         self._recorder.set_function_depth(depth)
+
+    @never_compile
+    def expose(self, memory: Tensor | UntypedStorage) -> None:
+        self._extension.unobserved(partial(super().expose, memory))
 
     def hold_while_saving(self, stack: ExitStack, count: int) -> None:
         super().hold_while_saving(stack, count)
@@ -186,7 +192,7 @@ def _settings_now(is_cpu: bool, is_heavy: bool) -> Callable[[Callable[[], None]]
     return run
 
 
-def _show_to_modes(op: Operator, results: list[Tensor], call: Callable[[], None]) -> None:
+def _show_to_modes(op: Operator, results: list[Tensor | None], call: Callable[[], None]) -> None:
     show_to_modes(op.func, results[0] if len(results) == 1 else tuple(results), call)
 
 
@@ -201,7 +207,8 @@ def _set_up(extension: ModuleType) -> tuple[float, float, float]:
         SimpleNamespace(
             describe=_describe,
             rebuild_program=rebuild_program,
-            is_weight=is_weight,
+            Parameter=torch.nn.Parameter,
+            protect_open_tapes=protect_open_tapes,
             fingerprint=fingerprint,
             settings_now=_settings_now,
             show_to_modes=_show_to_modes,
@@ -211,7 +218,7 @@ def _set_up(extension: ModuleType) -> tuple[float, float, float]:
             saved_tensor_changed=errors.saved_tensor_changed,
         )
     )
-    tape = extension.Tape(torch.device("cpu"), False, None)
+    tape = extension.Tape(torch.device("cpu"), None)
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
     plain = seconds_per_call(torch.neg)
     try:

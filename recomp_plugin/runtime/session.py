@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
-from recomp_plugin._torch.listeners import backward_listeners, open_tapes
+from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
 from recomp_plugin._torch.modules import Named
 from recomp_plugin.runtime.compiled import CompiledPlans
@@ -90,7 +90,8 @@ class Session:
             self._step.end_forward()
 
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
-        if not any(tape.has_anchors() for tape in open_tapes):
+        # Inside a layer, its recorder sees the writes.
+        if current.layer is not None or not any(tape.has_anchors() for tape in open_tapes):
             return wrapper.original(*args, **kwargs)
         return self._controller.engines.current.run_without_gradients(
             wrapper.original, args, kwargs

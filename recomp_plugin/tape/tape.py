@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import after_backward, graph_is_retained
+from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
 from recomp_plugin.devices import Device
 from recomp_plugin.tape.rebinding import follow_rebinding
@@ -78,9 +79,9 @@ class Tape:
         device: Device,
         regathers_weights: bool = False,
         hazards: ObservedHazards | None = None,
-        watcher: Callable[[bool], None] | None = None,
+        watcher: Callable[[], None] | None = None,
     ) -> None:
-        """``watcher`` is told when a rebuild of a watched layer starts (True) and ends (False)."""
+        """``watcher`` is called after each rebuild in a watched layer."""
         self.device = device
         # Sharding frees gathered weights and fills them again, which is no reason to copy them.
         self.regathers_weights = regathers_weights
@@ -170,7 +171,7 @@ class Tape:
         digest = fingerprint(storage) if unchecked else None
         for anchor in unchecked:
             anchor.digest = digest
-        if self.native is not None:
+        if self.native is not None and not self._is_regathered(storage):
             self.native.note_escape(storage)
 
     def note_rebinding(self, tensor: Tensor) -> None:
@@ -180,8 +181,12 @@ class Tape:
 
     def protect_anchors(self, storage: UntypedStorage, counted: int = 0) -> None:
         self._protect(storage, counted)
-        if self.native is not None:
+        if self.native is not None and not self._is_regathered(storage):
             self.native.protect_anchors(storage, counted)
+
+    def _is_regathered(self, storage: UntypedStorage) -> bool:
+        """The native engine lists such weights among its anchors, where this one leaves them out."""
+        return self.regathers_weights and id(storage) in GATHERED
 
     def _protect(self, storage: UntypedStorage, counted: int) -> None:
         for reference in self.anchors.pop(id(storage), ()):
@@ -195,14 +200,11 @@ class Tape:
     def fetch(self, value: Value, node: int) -> Tensor:
         """Rebuild ``value`` for the node that saved it; the caller has turned autograd off."""
         retained = self._retain_for(value.layer) if graph_is_retained() else None
-        watcher = self.watcher if value.layer.is_watched else None
-        if watcher is not None:
-            watcher(True)
         start = time.perf_counter()
         rebuild(value, node, retained, self.run)
+        if value.layer.is_watched and self.watcher is not None:
+            self.watcher()
         self.work.rebuilding_seconds += time.perf_counter() - start
-        if watcher is not None:
-            watcher(False)
         assert value.data is not None
         return value.data
 

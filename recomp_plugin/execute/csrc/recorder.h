@@ -1,0 +1,281 @@
+// Run one layer under a program, as `tape/recorder.py` does, with no Python per operator.
+//
+// An observer sees calls at every depth, and above autograd. The call that a dispatch mode would
+// see is the outermost that does not just pass its work on; it is called open while it runs.
+// Invariant: a program can only ask. Whatever is not understood is kept, and its writes are heeded.
+#pragma once
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include "capture.h"
+#include "observer.h"
+#include "program.h"
+
+namespace recomp {
+
+// The function that Python installs as the pack hook.
+inline PyObject* pack_hook = nullptr;
+
+// Holding an operator's own output would tie a cycle through its node.
+inline void detach(Saved& saved) {
+  if (saved.kept.is_leaf()) return;
+  OwnWork own;
+  const bool is_subclass = saved.kept.key_set().has(DispatchKey::Python);
+  c10::impl::ExcludeDispatchKeyGuard no_modes(is_subclass ? DispatchKeySet() : c10::python_ks);
+  saved.kept = saved.kept.tensor_data();
+}
+
+class Recorder : public Observer {
+ public:
+  // `on_write` is told of each storage that is about to be written, unless it is None.
+  Recorder(std::shared_ptr<Tape> tape, std::shared_ptr<const Program> program, std::string name,
+           bool chained, bool is_watched, py::object on_write)
+      : tape_(std::move(tape)),
+        layer_(std::make_shared<Layer>(Layer{std::move(name), is_watched, {}, {}})),
+        cursor_(std::move(program)),
+        capture_(*tape_, layer_, chained),
+        on_write_(std::move(on_write)) {}
+
+  void begin() {
+    tape_->recording_thread = std::this_thread::get_id();
+    start();
+  }
+
+  // Whether it left its program, whether it got lost, and what it met and could not follow.
+  std::tuple<bool, bool, std::string> end() {
+    stop();
+    after_saves_ = py::object();
+    tape_->recording_thread.reset();
+    tape_->forget_dead_values();
+    return {cursor_.has_departed(), cursor_.is_lost(), obstacle_};
+  }
+
+  void hand_on(const std::vector<at::Tensor>& outputs) {
+    for (const at::Tensor& output : outputs) capture_.hand_on(output);
+  }
+
+  // How many custom functions are running, or having their tensors saved.
+  void set_function_depth(int depth) { function_depth_ = depth; }
+
+  // Calls `callback` after `count` more saves, or else at the next operator.
+  void call_after_saves(int count, py::object callback) {
+    saves_left_ = count;
+    after_saves_ = std::move(callback);
+  }
+
+  void pack(const std::shared_ptr<Saved>& saved) {
+    ++tape_->save_count;
+    saved->node = at::sequence_number::peek();
+    saved->layer = layer_;
+    saved->tape = tape_;
+    if (function_depth_) {
+      saved->may_be_written = true;
+      detach(*saved);
+      if (after_saves_ && --saves_left_ == 0) end_saving();
+    } else if (open_.call && !depth_) {
+      pending_.push_back(saved);  // Autograd saves a result before the observer has seen it.
+    } else {
+      settle(saved, true);
+    }
+  }
+
+ private:
+  struct Open {
+    const at::RecordFunction* call = nullptr;
+    const Operator* op = nullptr;
+    Placement placement = Placement::kKeep;
+    std::shared_ptr<Recipe> recipe;
+    c10::SmallVector<Storage, 2> written;
+    // Whether calls inside it may write more than its schema says.
+    bool is_opaque = false;
+    bool has_muted_hooks = false;
+  };
+
+  void before(const at::RecordFunction& call) override {
+    ++tape_->call_count;
+    if (open_.call) {
+      ++depth_;
+      if (open_.is_opaque || !open_.written.empty()) before_inner(call);
+      return;
+    }
+    const Operator* op = operator_of(call);
+    // A layer's own call of autograd.grad is not recorded.
+    if (!op || torch::autograd::get_current_graph_task_id() != -1) return;
+    if (op->only_views && !op->is_composite) {
+      open_.call = &call;
+      return;
+    }
+    const Arguments arguments = last(call.inputs(), op->argument_count);
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    DispatchKeySet keys;
+    each_tensor(arguments,
+                [&](const at::Tensor& tensor, size_t, int) { keys = keys | tensor.key_set(); });
+    const bool is_usual = is_plain(keys) && !c10::InferenceMode::is_enabled() &&
+                          is_plain(local.included_ - c10::default_included_set);
+    if (is_usual && op->passes_on(keys, local.excluded_)) return;
+
+    Stopwatch stopwatch(tape_->recording_seconds);
+    open_.call = &call;
+    open_.op = op;
+    open_.is_opaque = !is_usual || op->foreign;
+    if (after_saves_ && !op->only_views) end_saving();
+    // Torch hides some work from dispatch modes, and so from traces, such as making a constant.
+    const bool is_on_path = !(op->foreign || op->only_views || op->reshapes || function_depth_ ||
+                              local.excluded_.has(DispatchKey::Python));
+    if (is_on_path && !is_usual) {
+      obstacle_ = "it uses a dispatch mode, a transform or unusual tensors";
+    } else if (is_on_path) {
+      prepare(open_, arguments, cursor_.advance(*op));
+    }
+    if (op->reshapes) protect(arguments[0].toTensor());
+    if (op->writes && !op->reshapes) {
+      op->each_written(arguments,
+                       [&](const Storage& storage) { open_.written.push_back(storage); });
+      for (const Storage& storage : open_.written) protect(storage);
+    }
+    if (open_.placement == Placement::kKeep && is_on_path && is_usual) mute_hooks(arguments);
+  }
+
+  void prepare(Open& open, Arguments arguments, Action action) {
+    open.placement = open.op->pinned ? Placement::kKeep : action.placement;
+    if (open.placement == Placement::kRecompute) {
+      open.recipe = capture_.begin(*open.op, arguments, action.copies);
+    }
+  }
+
+  void before_inner(const at::RecordFunction& call) {
+    const Operator* op = operator_of(call);
+    if (!op) return;
+    const Arguments arguments = last(call.inputs(), op->argument_count);
+    if (open_.is_opaque && op->writes) {
+      op->each_written(arguments, [&](const Storage& storage) {
+        protect(storage);
+        tape_->retire(storage);
+      });
+    } else if (op->is_clone && depth_ == 1 && !open_.is_opaque && !function_depth_ &&
+               !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality)) {
+      // Autograd is keeping a copy of what the open call will overwrite.
+      copy_.call = &call;
+      copy_.op = op;
+      prepare(copy_, arguments, cursor_.next_copy());
+    }
+  }
+
+  void after(const at::RecordFunction& call) override {
+    if (!open_.call) return;
+    if (open_.call != &call) {
+      --depth_;
+      if (copy_.call != &call) return;
+      finish(std::exchange(copy_, {}), call);
+      for (const Storage& storage : open_.written) protect(storage);
+      return;
+    }
+    depth_ = 0;
+    open_.call = nullptr;
+    if (!open_.op && pending_.empty()) return;
+    Stopwatch stopwatch(tape_->recording_seconds);
+    const Open open = std::exchange(open_, {});
+    if (open.has_muted_hooks) at::SavedTensorDefaultHooks::set_tracing(false);
+    for (const Storage& storage : open.written) tape_->retire(storage);
+    const auto& results = call.outputs();
+    // Whatever happens, no save may be left holding its own node.
+    const auto settled = c10::make_scope_exit([&] {
+      for (const auto& saved : pending_) {
+        bool is_result = results.empty();
+        each_tensor(Arguments(results.data(), results.size()),
+                    [&](const at::Tensor& result, size_t, int) {
+                      is_result |= result.is_same(saved->kept);
+                    });
+        settle(saved, is_result);
+      }
+      pending_.clear();
+    });
+    if (open.op) finish(open, call);
+  }
+
+  void finish(const Open& open, const at::RecordFunction& call) {
+    const Operator& op = *open.op;
+    const Arguments stack(call.outputs().data(), call.outputs().size());
+    if (stack.size() < op.result_count || stack.empty()) return;  // The kernel has thrown.
+    const Arguments results = last(stack, op.result_count);
+    if (open.recipe) {
+      capture_.finish(open.recipe, results);
+    } else if (open.placement == Placement::kPack) {
+      capture_.pack_mask(op, results);
+    } else if (op.reshapes && is_given(results[0]) && is_plain(results[0].toTensor())) {
+      // The version has advanced, and no byte has changed.
+      const auto* value = tape_->dropped(results[0].toTensor().storage());
+      if (value && (*value)->version.found() == (*value)->version.expected() + 1) {
+        (*value)->version.advance(1);
+      }
+    }
+  }
+
+  void protect(const at::Tensor& tensor) {
+    if (const Storage* storage = storage_of(tensor)) protect(*storage);
+  }
+
+  void protect(const Storage& storage) {
+    tape_->protect_anchors(storage);
+    if (on_write_.is_none()) return;
+    py::gil_scoped_acquire gil;
+    on_write_(storage);
+  }
+
+  // If a call can save no dropped value, autograd may keep its tensors without asking.
+  void mute_hooks(Arguments arguments) {
+    bool reads_dropped = false;
+    each_tensor(arguments, [&](const at::Tensor& tensor, size_t, int) {
+      reads_dropped = reads_dropped || tape_->dropped(tensor.storage());
+    });
+    const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state();
+    if (reads_dropped || open_.op->writes || hooks.is_tracing || hooks.stack.empty()) return;
+    if (hooks.stack.top().first.ptr(getPyInterpreter()) != pack_hook) return;
+    open_.has_muted_hooks = true;
+    at::SavedTensorDefaultHooks::set_tracing(true);
+  }
+
+  void settle(const std::shared_ptr<Saved>& saved, bool may_be_own_output) {
+    const at::Tensor& tensor = saved->kept;
+    if (is_plain(tensor) && (saved->value = capture_.dropped_here(tensor)) &&
+        capture_.on_stream()) {
+      saved->value->is_saved = true;
+      saved->geometry = Geometry(tensor);
+      layer_->saves.push_back(saved);
+      if (!may_be_own_output) {
+        saved->source.emplace(tensor.getIntrusivePtr());
+        tape_->add_source(saved);
+      }
+      saved->kept.reset();
+      return;
+    }
+    saved->value.reset();
+    if (may_be_own_output) detach(*saved);
+  }
+
+  void end_saving() {
+    py::gil_scoped_acquire gil;
+    std::exchange(after_saves_, py::object())();
+  }
+
+  void note_failure(const char* what) override {
+    const std::string message = what;
+    obstacle_ = "the native engine failed in it (" + message.substr(0, message.find('\n')) + ")";
+  }
+
+  const std::shared_ptr<Tape> tape_;
+  const std::shared_ptr<Layer> layer_;
+  Cursor cursor_;
+  Capture capture_;
+  py::object on_write_, after_saves_;
+  // The open call, autograd's copy inside it, and how many calls deep inside it the thread is.
+  Open open_, copy_;
+  int depth_ = 0;
+  std::vector<std::shared_ptr<Saved>> pending_;
+  int function_depth_ = 0, saves_left_ = 0;
+  std::string obstacle_;
+};
+
+}  // namespace recomp

@@ -1,0 +1,208 @@
+// The native half of the state that all layers of one step share. `tape/tape.py` is the other.
+//
+// Invariant: before any write that is seen, recipes get a copy of the old contents and autograd
+// keeps the new, as in plain training. While a layer is being recorded, its thread uses the tape
+// without the GIL, so other threads leave it alone. At all other times the GIL guards it.
+#pragma once
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <chrono>
+#include <thread>
+
+#include "rebuild.h"
+
+namespace recomp {
+
+// Adds the time until it goes out of scope to `seconds`.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds), start_(Clock::now()) {}
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  double& seconds_;
+  Clock::time_point start_;
+};
+
+class Tape : public std::enable_shared_from_this<Tape> {
+ public:
+  // `watcher` is called after each rebuild in a watched layer.
+  Tape(at::Device own, py::object watcher) : device(own), watcher_(std::move(watcher)) {}
+
+  const at::Device device;
+  std::optional<std::thread::id> recording_thread;
+  // Operator calls that were seen, saved tensors that passed through the hooks, and time taken.
+  int64_t call_count = 0, save_count = 0;
+  double recording_seconds = 0, rebuilding_seconds = 0;
+
+  bool is_available() const {
+    return !recording_thread || *recording_thread == std::this_thread::get_id();
+  }
+
+  bool has_anchors() const { return !is_available() || !anchors_.empty(); }
+
+  const std::shared_ptr<Value>* dropped(const Storage& storage) const {
+    const auto found = values_.find(storage.unsafeGetStorageImpl());
+    return found == values_.end() ? nullptr : &found->second;
+  }
+
+  void add(std::shared_ptr<Value> value, const Storage& storage) {
+    values_[storage.unsafeGetStorageImpl()] = std::move(value);
+  }
+
+  void add_anchor(const std::shared_ptr<Recipe>& recipe, size_t input) {
+    const Address address = recipe->inputs[input].anchor.storage.unsafeGetStorageImpl();
+    anchors_.emplace(address, std::pair{std::weak_ptr(recipe), input});
+  }
+
+  void add_source(const std::shared_ptr<Saved>& saved) { sources_.push_back(saved); }
+
+  bool is_exposed(const Storage& storage) const {
+    return !exposed_.empty() && exposed_.contains(storage.unsafeGetStorageImpl());
+  }
+
+  // The address of `storage` has left torch, so that it can change at any time.
+  void note_exposure(const Storage& storage) {
+    exposed_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  }
+
+  void protect_anchors(const Storage& storage, int64_t counted = 0) {
+    for (auto& [recipe, input] : readers_of(storage)) recipe->inputs[input].snapshot(counted);
+    anchors_.erase(storage.unsafeGetStorageImpl());
+  }
+
+  // `storage` no longer holds the value that it did.
+  void retire(const Storage& storage) {
+    const auto found = values_.find(storage.unsafeGetStorageImpl());
+    if (found == values_.end()) return;
+    const std::shared_ptr<Value> value = std::move(found->second);
+    values_.erase(found);
+    value->is_overwritten = true;
+    if (value->is_saved) value->pinned = storage;
+  }
+
+  void before_write(const Storage& storage) {
+    protect_anchors(storage);
+    retire(storage);
+  }
+
+  // Code outside the layers has an alias with a version counter of its own, or none.
+  void note_escape(const Storage& storage) {
+    if (const auto* value = dropped(storage)) (*value)->handed_on.reset();
+    std::optional<int64_t> digest;
+    for (auto& [recipe, input] : readers_of(storage)) {
+      if (recipe->inputs[input].anchor.digest) continue;
+      if (!digest) digest = fingerprint(storage);
+      recipe->inputs[input].anchor.digest = digest;
+    }
+  }
+
+  void note_rebinding(const at::Tensor& tensor) {
+    if (tensor.weak_use_count() <= 1) return;
+    KernelsOnly guard;
+    for (const auto& reference : sources_) {
+      const auto saved = reference.lock();
+      if (saved && saved->source->_unsafe_get_target() == tensor.unsafeGetTensorImpl()) {
+        saved->kept = tensor.tensor_data();
+      }
+    }
+  }
+
+  void forget_dead_values() {
+    std::vector<std::shared_ptr<Value>> dead;
+    for (auto entry = values_.begin(); entry != values_.end();) {
+      if (entry->second->has_original()) {
+        ++entry;
+      } else {
+        dead.push_back(std::move(entry->second));
+        entry = values_.erase(entry);
+      }
+    }
+  }
+
+  void end_forward() { decltype(values_)().swap(values_); }
+
+  // The step is over. Saved tensors that remain can still be rebuilt.
+  void close() {
+    watcher_ = py::none();
+    sources_.clear();
+  }
+
+  // Rebuilds `value` for the node that saved it.
+  void fetch(const std::shared_ptr<Value>& value, uint64_t node) {
+    const bool is_retained =
+        torch::autograd::get_current_graph_task_keep_graph() && !at::GradMode::is_enabled();
+    if (is_retained) retain_for(value->layer);
+    Stopwatch stopwatch(rebuilding_seconds);
+    rebuild(value, node, is_retained ? &retained_ : nullptr);
+    if (value->layer->is_watched && !watcher_.is_none()) py::object{watcher_}();
+  }
+
+ private:
+  using Reader = std::pair<std::shared_ptr<Recipe>, size_t>;
+
+  // A list of its own, since its user may call Python, and so let other threads in.
+  c10::SmallVector<Reader, 4> readers_of(const Storage& storage) const {
+    c10::SmallVector<Reader, 4> readers;
+    auto [entry, end] = anchors_.equal_range(storage.unsafeGetStorageImpl());
+    for (; entry != end; ++entry) {
+      auto recipe = entry->second.first.lock();
+      if (recipe && recipe->inputs[entry->second.second].anchor.storage.is_alias_of(storage)) {
+        readers.emplace_back(std::move(recipe), entry->second.second);
+      }
+    }
+    return readers;
+  }
+
+  // Under `retain_graph` nothing is released, so one layer's rebuilds are held at a time.
+  void retain_for(const std::shared_ptr<Layer>& layer) {
+    if (!retained_layer_) {
+      ask("after_backward", py::cpp_function([self = shared_from_this()] {
+            clear_retained(self->retained_);
+            self->retained_layer_.reset();
+          }));
+    }
+    if (std::exchange(retained_layer_, layer) != layer) clear_retained(retained_);
+  }
+
+  py::object watcher_;
+  std::unordered_map<Address, std::shared_ptr<Value>> values_;
+  std::unordered_multimap<Address, std::pair<std::weak_ptr<Recipe>, size_t>> anchors_;
+  std::unordered_map<Address, WeakStorage> exposed_;
+  std::vector<std::weak_ptr<Saved>> sources_;
+  Retained retained_;
+  std::shared_ptr<Layer> retained_layer_;
+};
+
+// Gives the bytes that plain training would see, or raises what it would raise.
+inline at::Tensor unpack(Saved& saved) {
+  if (!saved.version.holds()) {
+    const at::IntArrayRef shape =
+        saved.value || saved.kept.is_nested() ? saved.geometry.sizes : saved.kept.sizes();
+    raise("saved_tensor_changed", saved.layer ? saved.layer->name : "", shape,
+          saved.version.found(), saved.version.expected());
+  }
+  if (saved.kept.defined()) {
+    const Storage* storage = saved.may_be_written ? storage_of(saved.kept) : nullptr;
+    if (storage && saved.tape->is_available()) {
+      OwnWork own;
+      ask("protect_open_tapes", *storage);
+      saved.tape->protect_anchors(*storage);
+    }
+    return saved.kept;
+  }
+  const std::shared_ptr<Value> value = saved.value;
+  if (value->pinned) return saved.geometry.on(value->pinned);
+  if (auto original = value->original.lock(); original && !value->is_overwritten) {
+    return saved.geometry.on(Storage(std::move(original)));
+  }
+  if (!value->data) saved.tape->fetch(value, saved.node);
+  if (!value->data || !saved.geometry.fits(value->data)) {
+    raise("replay_differs", value->layer->name, "an operator");
+  }
+  return saved.geometry.on(value->data);
+}
+
+}  // namespace recomp
