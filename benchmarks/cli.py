@@ -1,6 +1,7 @@
 """The command line: choose cases, measure them, and write the JSON, the tables and the plots."""
 
 import argparse
+import gc
 import os
 import platform
 import shlex
@@ -38,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=CASES, default=[], metavar="NAME", help="%(choices)s")
     add("--peers", nargs="*", choices=PEERS, metavar="NAME", help="only these of: %(choices)s")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
-    add("--rounds", type=_positive, default=9, help="timed rounds (default: %(default)s)")
+    add("--rounds", type=_positive, help="timed rounds (default: 9, and 5 in the gpu suite)")
+    add("--engine", choices=("native", "python"), default="native", help="default: %(default)s")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", choices=("cpu", "cuda"), default=device, help="default: cuda if there is one")
     add("--deterministic", action="store_true", help="so that exactness can be judged on CUDA")
@@ -58,7 +60,15 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         if case.suite in suites or case.name in args.workloads:
             peers = case.peers if args.peers is None else dict.fromkeys(args.peers)
             peers = tuple(name for name in peers if name in EAGER or not args.no_compile)
-            cases.append(replace(case, name=case.name + suffix, peers=peers, **sizes))
+            cases.append(
+                replace(
+                    case,
+                    name=case.name + suffix,
+                    peers=peers,
+                    rounds=args.rounds or case.rounds,
+                    **sizes,
+                )
+            )
     return cases
 
 
@@ -77,14 +87,20 @@ def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def _run(case: Case, device: torch.device, rounds: int, command: str) -> results.Result:
+def _run(case: Case, device: torch.device, engine: str, command: str) -> results.Result:
     # Results from a GPU stand beside those from the processor.
     tag = "" if device.type == "cpu" or case.suite == "gpu" else f"-{device.type}"
     _log(case.name + tag)
     size = size_of(case.workload, **{key: getattr(case, key) for key in _DIMENSIONS})
-    rows = measure(case, device, rounds, _log)
+    rows = measure(case, device, case.rounds, _log, engine)
     return results.Result(
-        case.name + tag, case.suite + tag, asdict(size), _machine(device), rounds, command, rows
+        case.name + tag,
+        case.suite + tag,
+        asdict(size),
+        _machine(device),
+        case.rounds,
+        command,
+        rows,
     )
 
 
@@ -132,9 +148,10 @@ def main(argv: list[str]) -> int:
     broken = []
     for case in cases:
         try:
-            result = _run(case, device, args.rounds, _command(argv))
+            result = _run(case, device, args.engine, _command(argv))
         except torch.OutOfMemoryError:
             parser.error(f"{case.name} does not fit this device. Lower --layers or --sequence.")
+        gc.collect()  # The next model needs this one's memory.
         results.merge(path, result)
         _report(args.out)
         print(table.section(result) + "\n", flush=True)

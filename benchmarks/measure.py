@@ -24,24 +24,28 @@ from benchmarks.results import MIN_SAVING, Row
 from benchmarks.suites import Case
 from benchmarks.workloads import Workload, build
 
-# The plugin learns in its first step and times operators in its second.
+# The plugin learns in its first step, and makes its programs in the second.
 _WARM_UP_STEPS = 2
 _BUDGET_MARGIN = 1.02
 # Steps much shorter than this are repeated within a round.
 _ROUND_SECONDS = 0.2
+_OVERHEAD = "recompute/overhead_time_pct"
 
 
 @dataclass
 class _Contender:
     row: Row
     workload: Workload
+    handle: recomp_plugin.Handle | None = None
 
 
 class _Bench:
     """The contenders of one case, and the plain run that they are checked against."""
 
-    def __init__(self, base: Workload, device: torch.device, log: Callable[[str], None]) -> None:
-        self.base, self.device, self.log = base, device, log
+    def __init__(
+        self, base: Workload, device: torch.device, engine: str, log: Callable[[str], None]
+    ) -> None:
+        self.base, self.device, self.engine, self.log = base, device, engine, log
         self.rows: list[Row] = []
         self.running: list[_Contender] = []
         self.reference: list[torch.Tensor] = []
@@ -50,7 +54,7 @@ class _Bench:
     def add_plain(self) -> Row:
         row, workload = Row("plain", "plain"), self.base.twin()
         self._reset()
-        self.reference = [tensor.to("cpu", copy=True) for tensor in self._outcome(workload.step())]
+        self.reference = [bits.clone() for bits in self._outcome(workload.step())]
         self._admit(row, workload)
         return row
 
@@ -65,9 +69,12 @@ class _Bench:
         row = Row(name, "plugin", matches=matches, budget_bytes=options.get("activation_budget"))
         workload = self.base.twin()
         with redirect_stdout(io.StringIO()):  # every handle prints its plan
-            handle = self.handles.enter_context(recomp_plugin.attach(workload.model, **options))
+            handle = self.handles.enter_context(
+                recomp_plugin.attach(workload.model, engine=self.engine, **options)
+            )
             self._admit(row, workload, torch.OutOfMemoryError, recomp_plugin.BudgetError)
-        if row.error is None and handle.plan is not None:
+        if row.error is None:
+            self.running[-1].handle, row.engine = handle, handle.plan.engine
             row.predicted_peak_bytes = handle.plan.activation_peak_bytes
 
     def _admit(self, row: Row, workload: Workload, *failures: type[Exception]) -> None:
@@ -92,18 +99,20 @@ class _Bench:
         losses: list[torch.Tensor] = []
         peak = allocator_peak(lambda: losses.append(workload.step()), self.device)
         pairs = zip(self._outcome(losses[0]), self.reference, strict=True)
-        return peak, all(torch.equal(_bits(ours.cpu()), _bits(plain)) for ours, plain in pairs)
+        return peak, all(torch.equal(ours, plain) for ours, plain in pairs)
 
     def _reset(self) -> None:
         self.base.zero_gradients()
         torch.manual_seed(0)
 
     def _outcome(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        return [loss, *(p.grad for p in self.base.model.parameters() if p.grad is not None)]
+        gradients = (p.grad for p in self.base.model.parameters() if p.grad is not None)
+        return list(map(_bits, (loss, *gradients)))
 
     def time(self, rounds: int) -> None:
         repeats = math.ceil(_ROUND_SECONDS / self._timed_step(self.running[0].workload))
         samples: dict[str, list[float]] = {each.row.name: [] for each in self.running}
+        logged: dict[str, list[float]] = {name: [] for name in samples}
         # Collections stay on, as in training, but need not walk the other contenders' objects.
         gc.collect()
         gc.freeze()
@@ -113,13 +122,17 @@ class _Bench:
                 # The order turns, so that a disturbance with a period hits each in turn.
                 turn = index % len(self.running)
                 for each in self.running[turn:] + self.running[:turn]:
-                    times = (self._timed_step(each.workload) for _ in range(repeats))
-                    samples[each.row.name].extend(times)
+                    for _ in range(repeats):
+                        samples[each.row.name].append(self._timed_step(each.workload))
+                        if each.handle is not None:
+                            logged[each.row.name].append(each.handle.metrics[_OVERHEAD])
         finally:
             gc.unfreeze()
         for each in self.running:
             each.row.seconds = min(samples[each.row.name])
             each.row.median_seconds = statistics.median(samples[each.row.name])
+            if each.handle is not None:
+                each.row.logged_overhead_pct = statistics.median(logged[each.row.name])
 
     def _timed_step(self, workload: Workload) -> float:
         self._reset()
@@ -135,18 +148,26 @@ class _Bench:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
+    """A GPU has no room for a second set of gradients, so there it is a checksum of the bits."""
+    flat = tensor.reshape(-1)
+    if tensor.is_cpu:
+        return flat.view(torch.uint8)
+    return flat.view(torch.int16).sum(dtype=torch.int64)
 
 
 def measure(
-    case: Case, device: torch.device, rounds: int, log: Callable[[str], None] = lambda line: None
+    case: Case,
+    device: torch.device,
+    rounds: int,
+    log: Callable[[str], None] = lambda line: None,
+    engine: str = "native",
 ) -> list[Row]:
     """One row for plain training, each peer, and each setting of the plugin, in that order."""
     base = build(
         case.workload, layers=case.layers, sequence=case.sequence, batch=case.batch, device=device
     )
     base.zero_gradients()
-    bench = _Bench(base, device, log)
+    bench = _Bench(base, device, engine, log)
     with bench.handles:
         plain = bench.add_plain()
         assert plain.peak_bytes is not None
@@ -156,6 +177,8 @@ def measure(
             bench.add_plugin("plugin, nothing to drop", activation_budget=2 * plain.peak_bytes)
         if case.max_rho is not None:
             bench.add_plugin(f"plugin, max_rho={case.max_rho:g}", max_rho=case.max_rho)
+        if case.full_policy:
+            bench.add_plugin("plugin, policy=full", policy="full")
         for name, peak in peaks.items():
             if peak is not None and peak <= (1 - MIN_SAVING) * plain.peak_bytes:
                 budget = int(_BUDGET_MARGIN * peak)

@@ -52,7 +52,7 @@ def _panel(axes: Axes, result: Result) -> None:
             curve.append(point)
         else:
             label = "plugin, defaults" if row.name == "plugin" else row.name
-            fill = _PLUGIN if row.name == "plugin" else "white"
+            fill = _PLUGIN if row.name == "plugin" else "white" if "rho" in label else "#F0E442"
             axes.plot(*point, "*", color=_PLUGIN, mfc=fill, markersize=14, label=label, zorder=3)
     if curve:
         memory, time = zip(*sorted(curve), strict=True)

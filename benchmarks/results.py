@@ -24,6 +24,8 @@ class Row:
     warm_up_seconds: float | None = None
     exact: bool | None = None  # loss and gradients, at every checked step; None if plain varies
     error: str | None = None
+    engine: str | None = None
+    logged_overhead_pct: float | None = None  # the median of recompute/overhead_time_pct
 
     @property
     def over_budget(self) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.gpu_models import GPU_MODELS
 from benchmarks.peers import EAGER, PEERS
 from benchmarks.workloads import MAIN, size_of
 
@@ -22,6 +23,9 @@ class Case:
     idle: bool = False
     below_full: float | None = None
     max_rho: float | None = None
+    # Whether ``policy="full"`` is measured too.
+    full_policy: bool = False
+    rounds: int = 9
 
 
 def _grown(workload: str, dimension: str, factor: int) -> Case:
@@ -34,12 +38,14 @@ _CASES = [
     # With no peers, there is time for the many rounds that a difference of 2% takes to show.
     *(Case(f"{name}-alone", "overhead", name, (), idle=True) for name in MAIN),
     Case("large-vocab", "limits", "large-vocab", tuple(EAGER), below_full=0.75),
-    Case("host-bound", "limits", "host-bound", tuple(EAGER), idle=True, max_rho=8),
+    *(
+        Case(name, "limits", name, tuple(EAGER), idle=True, max_rho=8, full_policy=True)
+        for name in ("host-bound", "host-bound-autocast")
+    ),
     Case("distilgpt2", "pretrained", "distilgpt2", ("full", "sac-matmul"), below_full=0.75),
     _grown("llama-flash", "layers", 10),
     _grown("llama-flash", "sequence", 4),
-    Case("llama-1b-flash", "gpu", "llama-1b-flash", tuple(PEERS), idle=True),
-    Case("llama-1b-eager", "gpu", "llama-1b-eager", tuple(PEERS), idle=True),
+    *(Case(name, "gpu", name, ("full", "sac-matmul"), rounds=5) for name in GPU_MODELS),
 ]
 CASES = {case.name: case for case in _CASES}
 SUITES = tuple(dict.fromkeys(case.suite for case in _CASES))

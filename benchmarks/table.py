@@ -18,7 +18,7 @@ allocator holds beyond weights and gradient buffers, and *time* is the least of 
 `activation_budget`; peers that save under {MIN_SAVING:.0%} are not matched. The *overhead share* is
 the plugin's added time at those budgets over the eager peers' added time. *Exact* says whether loss
 and gradients equal plain training's to the bit. *Warm-up* is the first two steps, with learning or
-compiling."""
+compiling. *Logged* is the median of the plugin's own `overhead_time_pct` over the timed steps."""
 
 
 def markdown(suites: Mapping[str, Sequence[Result]], plots: Mapping[str, str]) -> str:
@@ -56,17 +56,36 @@ def _summary(results: Sequence[Result]) -> str:
 def section(result: Result) -> str:
     """One case in full, with the peers that won and the contenders that did not run."""
     size = ", ".join(f"{key} {value:,}" for key, value in result.size.items())
-    headers = ["", "Peak MB", "Budget MB", "Peak", "Step ms", "Time", "Warm-up s", "Exact"]
+    headers = [
+        "",
+        "Peak MB",
+        "Budget MB",
+        "Peak",
+        "Step ms",
+        "Time",
+        "Logged",
+        "Warm-up s",
+        "Exact",
+    ]
     notes = [
         f"- {peer.name} is faster: {result.time(peer):.2f}× against {result.time(ours):.2f}×."
         for peer, ours in result.matches()
         if result.time(ours) > (1 + _NOISE) * result.time(peer)
     ]
+    if (full := result.row("full")) is not None and result.time(full) > 1:
+        notes += [
+            f"- {row.name} adds {(result.time(row) - 1) / (result.time(full) - 1):.2f} of the time "
+            "that full adds."
+            for row in result.rows
+            if row.name.startswith(("plugin, max_rho", "plugin, policy")) and not row.error
+        ]
     notes += [f"- {row.name} did not run. {row.error}" for row in result.rows if row.error]
     notes += [f"- {promise}." for promise in result.broken_promises()]
+    engines = "".join({f" Engine: {row.engine}." for row in result.rows if row.engine})
     parts = [
         f"### {result.name}",
-        f"{result.machine}. {size.capitalize()}; rounds {result.rounds}. `{result.command}`",
+        f"{result.machine}. {size.capitalize()}; rounds {result.rounds}.{engines} "
+        f"`{result.command}`",
         _table([_cells(result, row) for row in result.rows if not row.error], headers),
         "\n".join(notes),
     ]
@@ -81,6 +100,7 @@ def _cells(result: Result, row: Row) -> list[str]:
         f"{result.memory(row):.2f}",
         _milliseconds(row.seconds),
         f"{result.time(row):.2f}×",
+        "" if row.logged_overhead_pct is None else f"{row.logged_overhead_pct:.0f}%",
         f"{row.warm_up_seconds or 0:.1f}",
         {True: "yes", False: "no", None: "plain varies"}[row.exact],
     ]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+
+from benchmarks.gpu_models import GPU_MODELS
+from benchmarks.parts import Parts, Size, resnet, text
 
 
 @dataclass
@@ -19,10 +23,14 @@ class Workload:
     model: nn.Module
     batch: dict[str, torch.Tensor]
     layers: list[nn.Module]
+    # Whether forward runs under bf16 autocast.
+    autocast: bool = False
 
     def loss(self) -> torch.Tensor:
         """Run one forward."""
-        loss: torch.Tensor = self.model(**self.batch).loss
+        kind = next(iter(self.batch.values())).device.type
+        with torch.autocast(kind, torch.bfloat16) if self.autocast else nullcontext():
+            loss: torch.Tensor = self.model(**self.batch).loss
         return loss
 
     def step(self) -> torch.Tensor:
@@ -49,24 +57,7 @@ class Workload:
         return copy.deepcopy(self, shared)
 
 
-@dataclass(frozen=True)
-class Size:
-    """The dimensions that can be overridden. For images, `sequence` is the side in pixels."""
-
-    layers: int
-    sequence: int
-    batch: int
-
-
-_Parts = tuple[nn.Module, dict[str, torch.Tensor], list[nn.Module]]
-
-
-def _text(size: Size, vocabulary: int) -> dict[str, torch.Tensor]:
-    tokens = torch.randint(vocabulary, (size.batch, size.sequence))
-    return {"input_ids": tokens, "labels": tokens}
-
-
-def _gpt2(size: Size) -> _Parts:
+def _gpt2(size: Size) -> Parts:
     config = transformers.GPT2Config(
         n_layer=size.layers,
         n_embd=256,
@@ -78,7 +69,7 @@ def _gpt2(size: Size) -> _Parts:
         use_cache=False,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return model, _text(size, config.vocab_size), list(model.transformer.h)
+    return Parts(model, text(size, config.vocab_size), list(model.transformer.h))
 
 
 def _llama(
@@ -89,9 +80,8 @@ def _llama(
     heads: int = 4,
     kv_heads: int = 2,
     vocabulary: int = 512,
-    attention: str = "sdpa",
-    dtype: torch.dtype = torch.float32,
-) -> _Parts:
+    autocast: bool = False,
+) -> Parts:
     config = transformers.LlamaConfig(
         num_hidden_layers=size.layers,
         hidden_size=width,
@@ -102,13 +92,11 @@ def _llama(
         vocab_size=vocabulary,
         use_cache=False,
     )
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention, dtype=dtype
-    )
-    return model, _text(size, vocabulary), list(model.model.layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    return Parts(model, text(size, vocabulary), list(model.model.layers), autocast)
 
 
-def _bert(size: Size) -> _Parts:
+def _bert(size: Size) -> Parts:
     config = transformers.BertConfig(
         num_hidden_layers=size.layers,
         hidden_size=256,
@@ -119,45 +107,29 @@ def _bert(size: Size) -> _Parts:
         use_cache=False,
     )
     model = transformers.AutoModelForSequenceClassification.from_config(config)
-    batch = _text(size, config.vocab_size) | {"labels": torch.randint(2, (size.batch,))}
-    return model, batch, list(model.bert.encoder.layer)
+    batch = text(size, config.vocab_size) | {"labels": torch.randint(2, (size.batch,))}
+    return Parts(model, batch, list(model.bert.encoder.layer))
 
 
-def _resnet(size: Size) -> _Parts:
-    # ResNet-50's 16 blocks stand 3, 4, 6, 3; other counts keep the proportions, one at the least.
-    depths = [max(1, round(blocks * size.layers / 16)) for blocks in (3, 4, 6, 3)]
-    model = transformers.AutoModelForImageClassification.from_config(
-        transformers.ResNetConfig(depths=depths)
-    )
-    batch = {
-        "pixel_values": torch.randn(size.batch, 3, size.sequence, size.sequence),
-        "labels": torch.randint(2, (size.batch,)),
-    }
-    return model, batch, [block for stage in model.resnet.encoder.stages for block in stage.layers]
-
-
-def _distilgpt2(size: Size) -> _Parts:
+def _distilgpt2(size: Size) -> Parts:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "distilbert/distilgpt2", n_layer=size.layers, use_cache=False
     )
-    return model, _text(size, model.config.vocab_size), list(model.transformer.h)
+    return Parts(model, text(size, model.config.vocab_size), list(model.transformer.h))
 
 
-# 1.1 billion parameters at 16 layers. Few wide layers, so that unfused attention fits in 80 GB.
-_llama_1b = partial(
-    _llama, width=2048, mlp=8192, heads=32, kv_heads=8, vocabulary=32_000, dtype=torch.bfloat16
-)
+_host_bound = partial(_llama, width=16, mlp=32, heads=2, vocabulary=32)
 
-_WORKLOADS: dict[str, tuple[Callable[[Size], _Parts], Size]] = {
+_WORKLOADS: dict[str, tuple[Callable[[Size], Parts], Size]] = {
     "gpt2-eager": (_gpt2, Size(6, 768, 1)),
     "llama-flash": (_llama, Size(6, 512, 2)),
     "bert": (_bert, Size(6, 512, 2)),
-    "resnet50": (_resnet, Size(16, 128, 4)),
+    "resnet50": (resnet, Size(16, 128, 4)),
     "large-vocab": (partial(_llama, width=128, mlp=352, vocabulary=32_000), Size(4, 512, 2)),
-    "host-bound": (partial(_llama, width=16, mlp=32, heads=2, vocabulary=32), Size(8, 8, 1)),
+    "host-bound": (_host_bound, Size(8, 8, 1)),
+    "host-bound-autocast": (partial(_host_bound, autocast=True), Size(8, 8, 1)),
     "distilgpt2": (_distilgpt2, Size(6, 1024, 1)),
-    "llama-1b-flash": (_llama_1b, Size(16, 4096, 1)),
-    "llama-1b-eager": (partial(_llama_1b, attention="eager"), Size(16, 4096, 1)),
+    **GPU_MODELS,
 }
 
 NAMES = tuple(_WORKLOADS)
@@ -187,6 +159,7 @@ def build(
     """Build workload `name`. Equal arguments give equal weights and data; torch is left seeded."""
     size = size_of(name, layers=layers, sequence=sequence, batch=batch)
     torch.manual_seed(seed)
-    model, inputs, blocks = _WORKLOADS[name][0](size)
-    inputs = {key: tensor.to(device) for key, tensor in inputs.items()}
-    return Workload(name, model.to(device).train(), inputs, blocks)
+    # Made in place, since billions of weights take minutes to draw on the host.
+    with torch.device(device):
+        model, inputs, blocks, autocast = _WORKLOADS[name][0](size)
+    return Workload(name, model.to(device).train(), inputs, blocks, autocast)

@@ -25,7 +25,7 @@ from recomp_plugin.sizes import parse_size
 if TYPE_CHECKING:
     from typing import TypeAlias
 
-    _Subparsers: TypeAlias = "argparse._SubParsersAction[_Parser]"
+    _Subparsers: TypeAlias = "argparse._SubParsersAction[_Parser]"  # noqa: SLF001
 
 # argparse's own status for bad input, and the shell's for a closed pipe and for Ctrl-C.
 _BAD_INPUT, _BROKEN_PIPE, _INTERRUPTED = 2, 141, 130

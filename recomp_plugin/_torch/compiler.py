@@ -34,7 +34,7 @@ def never_compile(function: F, *, callees: bool = True) -> F:
 
 
 def constant_while_tracing(function: F) -> F:
-    """``torch.compiler.assume_constant_result``, without the seconds that importing dynamo takes."""
+    """``torch.compiler.assume_constant_result``, without importing dynamo, which is slow."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 

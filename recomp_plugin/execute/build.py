@@ -80,8 +80,10 @@ def _try_to_load(path: Path) -> bool:
 def load(path: Path) -> ModuleType:
     if not _loaded:
         spec = importlib.util.spec_from_file_location(_MODULE, path)
-        assert spec is not None
-        _loaded.append(importlib.util.module_from_spec(spec))
+        assert spec is not None and spec.loader is not None
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        _loaded.append(module)
     return _loaded[0]
 
 

@@ -102,7 +102,7 @@ def _suits(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: flo
 
 
 class LossWatch:
-    """While it is on, this thread's cross-entropies take blocks if their logits are large enough."""
+    """While it is on, this thread's cross-entropies take blocks if their logits are large."""
 
     def __init__(self, least_bytes: float = 0) -> None:
         self.least_bytes = least_bytes

@@ -162,7 +162,7 @@ def _build(config: Any, dtype: torch.dtype, attention: str | None) -> tuple[nn.M
         with torch.device("meta"):
             if name is None:
                 return transformers.AutoModel.from_config(config, **settings).train(), ""
-            model = getattr(transformers, name)._from_config(config, **settings)
+            model = getattr(transformers, name)._from_config(config, **settings)  # noqa: SLF001
             return model.train(), classes[name]
     except Exception as error:
         raise ConfigError(

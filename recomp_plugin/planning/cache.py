@@ -180,7 +180,7 @@ def _with_spare_room(prediction: Prediction, varies: bool) -> Prediction:
 
 
 def touch(table: OrderedDict[Hashable, T], key: Hashable, limit: int) -> T:
-    """Return ``table[key]``, and forget the entries beyond ``limit`` that were used least lately."""
+    """Return ``table[key]``, and forget all but the ``limit`` entries that were used last."""
     table.move_to_end(key)
     while len(table) > limit:
         table.popitem(last=False)

@@ -273,7 +273,7 @@ class Planner:
             picks = solve(offers, 0.0) if offers.overrun.min(axis=1).max() <= 0 else None
             cost = math.inf if picks is None else offers.total_cost(picks) + _LOSS_HEAD_COSTS[way]
             starts.append((cost, way, offers, picks))
-        for _, way, offers, picks in sorted(reversed(starts), key=lambda start: start[0]):
+        for _, way, offers, picks in sorted(starts[::-1], key=lambda start: start[0]):
             best, least, allowance = None, math.inf, 0.0
             leanest = offers.kept.argmin(axis=1).tolist()
             for _ in range(_CORRECTIONS):

@@ -59,7 +59,8 @@ class Search:
         last = [layer.clock[layer.clock < NEVER].max(initial=0) + 0.45 for layer in layers]
         ends = np.maximum.accumulate([trace.backward_start, *reversed(last[1:]), trace.end])[::-1]
 
-        buffers, born, died, bounds, between, firsts, running, runners = ([] for _ in range(8))
+        buffers, born, died, bounds, between, running, runners = ([] for _ in range(7))
+        firsts: list[int] = []
         count = 0
         for index, (layer, menu) in enumerate(zip(layers, menus, strict=True)):
             for choice in menu:

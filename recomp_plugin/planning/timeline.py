@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recomp_plugin.planning.graph import LAYER_OUTPUT, Choice, Ints, build_layers
 from recomp_plugin.planning.lifetimes import lifetimes
@@ -124,7 +125,12 @@ class Timeline:
             ]
             buffers = np.concatenate([self._origins[Origin.STEP], np.array(loss, np.intp)])
             alive = Intervals(buffers, self.births[buffers], self.deaths[buffers])
-            marks = [alive.starts, alive.ends, [0.0, trace.backward_start], self._arrival_times]
+            marks: list[ArrayLike] = [
+                alive.starts,
+                alive.ends,
+                [0.0, trace.backward_start],
+                self._arrival_times,
+            ]
             times, cells = np.unique(np.concatenate(marks), return_inverse=True)
             self._base[loss_head] = alive, times, cells[: 2 * len(buffers)]
         return self._base[loss_head]

@@ -29,8 +29,8 @@ class Budget:
         device = statics.device
         if self._options.has_budget and device.is_asynchronous and not device.counts_allocations:
             raise ConfigError(
-                f"A budget cannot be held on {device.torch_device}, whose allocator has no counters. "
-                "Leave the budget out, and choose what to drop with policy and max_rho."
+                f"A budget cannot be held on {device.torch_device}, whose allocator has no "
+                "counters. Leave the budget out, and choose what to drop with policy and max_rho."
             )
         memory = device.memory()
         present = statics.weights + statics.gradients_present() + statics.optimizer_present

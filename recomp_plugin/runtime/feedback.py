@@ -123,7 +123,7 @@ def warn_of_device(
     if predicted > budget.device_limit:
         notices.warn(
             "device",
-            f"policy='{prediction.planner.options.policy}' needs {format_bytes(predicted)} at the least, but "
-            f"the device has {format_bytes(budget.device_limit)} after its margin, so this run may "
-            "exhaust its memory. Use a smaller batch with gradient accumulation.",
+            f"policy='{prediction.planner.options.policy}' needs {format_bytes(predicted)} at the "
+            f"least, but the device has {format_bytes(budget.device_limit)} after its margin, so "
+            "this run may exhaust its memory. Use a smaller batch with gradient accumulation.",
         )

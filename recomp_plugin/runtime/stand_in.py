@@ -18,10 +18,10 @@ class StandIn:
         self._host, self._method = host, method
         self.around = around
         self.original: Callable[..., Any] = getattr(host, method)
-        self._was_own = method in vars(host)
+        self.was_own = method in vars(host)
         # Hosts read the signature of forward, for instance to pick a dataset's columns.
         functools.update_wrapper(self, self.original, updated=())
-        self._is_removed = False
+        self.is_removed = False
         vars(host)[method] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,15 +37,15 @@ class StandIn:
 
     def remove(self) -> None:
         """Put the original back. Under a later stand-in, only pass calls on until that one goes."""
-        self.around, self._is_removed = None, True
+        self.around, self.is_removed = None, True
         attributes, method = vars(self._host), self._method
-        while isinstance(top := attributes.get(method), StandIn) and top._is_removed:
+        while isinstance(top := attributes.get(method), StandIn) and top.is_removed:
             del attributes[method]
-            if top._was_own:
+            if top.was_own:
                 attributes[method] = top.original
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles get the plain method, and load without this package."""
-        if self._was_own:
+        if self.was_own:
             return operator.getitem, ((self.original,), 0)
         return getattr, (self._host, self._method)

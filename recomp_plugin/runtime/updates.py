@@ -67,7 +67,7 @@ class Updates:
         """
         counted = self._counted or next(filter(self._trains_model, self.optimizers()), None)
         self._counted = counted
-        # Loading a checkpoint replaces the state. Only then is it read, which may wait for a device.
+        # Loading a checkpoint replaces the state. Only then is it read, as that can wait.
         if counted is not None and counted.state is not self._counted_state:
             self._counted_state = counted.state
             steps = [int(entry["step"]) for entry in counted.state.values() if "step" in entry]

@@ -185,7 +185,7 @@ class Tape:
             self.native.protect_anchors(storage, counted)
 
     def _is_regathered(self, storage: UntypedStorage) -> bool:
-        """The native engine lists such weights among its anchors, where this one leaves them out."""
+        """The native engine lists such weights among its anchors; this one leaves them out."""
         return self.regathers_weights and id(storage) in GATHERED
 
     def _protect(self, storage: UntypedStorage, counted: int) -> None:

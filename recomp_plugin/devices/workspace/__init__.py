@@ -1,1 +1,1 @@
-"""A model of the memory that CPU kernels allocate and free again, held to the allocator by tests."""
+"""The CPU's kernels allocate inside a call. This models how much, without a profiler."""

@@ -5,12 +5,16 @@
 // without the GIL, so other threads leave it alone. At all other times the GIL guards it.
 #pragma once
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <chrono>
 #include <thread>
 
 #include "rebuild.h"
+
+// From `graph_task.h`, which would bring in every operator and double the time to compile.
+namespace torch::autograd {
+TORCH_API bool get_current_graph_task_keep_graph();
+TORCH_API int get_current_graph_task_id();
+}  // namespace torch::autograd
 
 namespace recomp {
 
