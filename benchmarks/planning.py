@@ -57,7 +57,7 @@ def _timed_planning() -> Iterator[list[float]]:
 
 
 def planning_seconds(layers: int) -> tuple[float, float]:
-    """For the first plan, the least of five rounds; for a new shape, the median of thirty."""
+    """For the first plan, the least of five rounds; for a new shape, the median of twenty."""
     workload = build("host-bound", layers=layers, sequence=_LONGEST, batch=2)
     with attach(workload.model) as handle:
         workload.step()
@@ -66,13 +66,13 @@ def planning_seconds(layers: int) -> tuple[float, float]:
     first = min(first_plan_seconds(prediction) for _ in range(5))
 
     # Each of these lengths is new, and none fits the budget without dropping something.
-    lengths = random.Random(0).sample(range(_LONGEST // 2, _LONGEST), 40)
+    lengths = random.Random(0).sample(range(_LONGEST // 2, _LONGEST), 24)
     budget = int(0.45 * prediction.plain.activation_peak)
     with attach(workload.model, activation_budget=budget), _timed_planning() as seconds:
         for length in (_LONGEST, *lengths):
             workload.batch = dict.fromkeys(workload.batch, torch.randint(32, (2, length)))
             workload.step()
-    return first, statistics.median(seconds[-30:])
+    return first, statistics.median(seconds[-20:])
 
 
 def main() -> None:

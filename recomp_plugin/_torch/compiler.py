@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -66,13 +66,21 @@ def eager_function(function: Any) -> Any:
     return eager_function(vars(function)[_ORIGINAL]) if is_compiled_function(function) else function
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether calls of ``module`` itself enter the compiler."""
-    return (
-        module._compiled_call_impl is not None
-        or COMPILED_CHILD in module._modules
-        or is_compiled_function(vars(module).get("forward"))
-    )
+def compiled_among(modules: Iterable[nn.Module | None]) -> list[nn.Module]:
+    """Those whose own calls enter the compiler. Every step asks this, so it calls nothing."""
+    return [
+        module
+        for module in modules
+        if module is not None
+        and (
+            module._compiled_call_impl is not None
+            or COMPILED_CHILD in module._modules
+            or (
+                type(own := vars(module).get("forward")) is types.FunctionType
+                and _ORIGINAL in vars(own)
+            )
+        )
+    ]
 
 
 def graphs_compiled() -> int:

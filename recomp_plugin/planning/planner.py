@@ -124,6 +124,9 @@ class Planner:
         self.host_seconds = host_seconds
         self.has_learning_steps = True
         self._loss_heads = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
+        # The smallest step that has needed a search, and the loss head that the last one chose.
+        # A new shape that is no smaller is searched at once, with that loss head.
+        self._least_searched, self._searched_way = math.inf, LossHead.WHOLE
         self._replayed: dict[tuple[int, Choice], Ints] = {}
 
     def decide(self, costs: Costs, limits: MemoryLimits, quickly: bool = False) -> Prediction:
@@ -131,6 +134,11 @@ class Planner:
 
         ``quickly`` accepts a plan that is a little dearer than the best.
         """
+        size = float(costs.sizes.sum())
+        if quickly and size >= self._least_searched:
+            found = self._search_for([self._searched_way], costs, limits, quickly)
+            if found is not None and found.choices != self._preferred:
+                return found
         preferred = self.fit_loss_head(self._preferred, costs, limits)
         if preferred.fits or not self.options.rules.searches:
             return preferred
@@ -138,6 +146,8 @@ class Planner:
         ways = self._loss_heads[0 if self._is_timed(costs) else -1 :] if self.layers else []
         found = self._search_for(ways, costs, limits, quickly)
         if found is not None:
+            self._least_searched = min(size, self._least_searched)
+            self._searched_way = found.loss_head
             return found
         leanest = self.fixed(self.leanest, self._loss_heads[-1], costs, limits)
         return min(leanest, self.learning(costs, limits), key=lambda each: each.profile.excess)
@@ -267,13 +277,13 @@ class Planner:
         """Search, check on the exact timeline, and search again with the error taken out."""
         prices, solve = self._unit_costs(costs), greedy if quickly else cheapest
         starts = []
-        for way in ways:
+        for way in reversed(ways):
             offers = self.search.offers(way, costs, prices, limits)
             # Whether any plan can fit is quickly seen, and slowly searched for.
             picks = solve(offers, 0.0) if offers.overrun.min(axis=1).max() <= 0 else None
             cost = math.inf if picks is None else offers.total_cost(picks) + _LOSS_HEAD_COSTS[way]
             starts.append((cost, way, offers, picks))
-        for _, way, offers, picks in sorted(starts[::-1], key=lambda start: start[0]):
+        for _, way, offers, picks in sorted(starts, key=lambda start: start[0]):
             best, least, allowance = None, math.inf, 0.0
             leanest = offers.kept.argmin(axis=1).tolist()
             for _ in range(_CORRECTIONS):

@@ -45,14 +45,21 @@ class CompiledPlans:
     def __init__(self, controller: Controller, wrappers: list[Wrapper], paths: list[str]) -> None:
         """``paths`` are the layers' names within the model."""
         self._controller = controller
-        self._wrappers = wrappers
         self._layers = {wrapper.name: wrapper for wrapper in wrappers if wrapper.is_layer}
+        self._modules = {wrapper.module for wrapper in self._layers.values()}
+        self._has_compiled_entry = any(
+            compiler.is_compiled_function(wrapper.original)
+            for wrapper in wrappers
+            if compiler.eager_module(wrapper.module) not in self._modules
+        )
         prefixes = {
             tuple(parts[: end + 1])
             for parts in (path.split(".") for path in paths if path)
             for end in range(len(parts))
         }
-        self._sites = [(controller.model.get_submodule(".".join(p[:-1])), p[-1]) for p in prefixes]
+        self._sites = [
+            (children_of(controller.model.get_submodule(".".join(p[:-1]))), p[-1]) for p in prefixes
+        ]
         self._seen = self.is_whole = self.runs_unseen = False
         self._traces: OrderedDict[Hashable, list[tuple[TraceFamily, LevelPlanner]]] = OrderedDict()
         self._plans: OrderedDict[Hashable, StepPlan] = OrderedDict()
@@ -78,21 +85,16 @@ class CompiledPlans:
         """Whether the next step is compiled. ``missed`` if no wrapper ran in the one before."""
         if not self._seen:
             model = self._controller.model
-            members = (children_of(parent).get(key) for parent, key in self._sites)
-            found = [m for m in (model, *members) if m is not None and compiler.is_compiled(m)]
-            layers = {wrapper.module for wrapper in self._layers.values()}
+            found = compiler.compiled_among(
+                [model, *[table.get(key) for table, key in self._sites]]
+            )
             # No wrapper runs if compiled code takes in the whole model.
             self.runs_unseen = compiler.is_compiled_function(vars(model).get("training_step")) or (
                 missed and not found and Counts.traced > 0
             )
-            entries = (
-                w.original for w in self._wrappers if compiler.eager_module(w.module) not in layers
-            )
-            self.is_whole = (
-                self.runs_unseen
-                or any(compiler.eager_module(module) not in layers for module in found)
-                or any(map(compiler.is_compiled_function, entries))
-            )
+            self.is_whole = self.runs_unseen or self._has_compiled_entry
+            for module in found:
+                self.is_whole |= compiler.eager_module(module) not in self._modules
             self._seen = self.is_whole or bool(found)
         if self._seen:
             self._forwards, self._is_planned_whole = 0, False

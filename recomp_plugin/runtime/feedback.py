@@ -12,8 +12,8 @@ from recomp_plugin.runtime.notices import Notices
 from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.sizes import MIB, format_bytes
 
-# The C heap also holds autograd's nodes and the math libraries' buffers.
-_HEAP_NOISE = MIB
+# The C heap also holds the math libraries' buffers, and for each operator its node and its recipe.
+_HEAP_NOISE, _HEAP_PER_OPERATOR = MIB, 1024
 _RECENT_STEPS = 8
 _DRIFT = 2.0
 
@@ -71,6 +71,7 @@ class Overruns:
             result.peak_bytes - predicted, result.bytes_at_backward - beside - prediction.kept_bytes
         )
         on_host = not statics.device.counts_only_tensors
+        excess -= on_host * _HEAP_PER_OPERATOR * len(prediction.costs.flops)
         # A library that grows a buffer does so once, so on CPU an excess must be seen twice.
         # New shapes grow them again and again, so with those it must be twice running.
         before = max(self._recent) if context.plan.is_exact else self._recent[-1]

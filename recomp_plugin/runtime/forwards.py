@@ -14,19 +14,22 @@ from recomp_plugin._torch.tensors import tensors_in
 class _Token:
     """A hook on one forward's autograd graph. It dies when that graph does."""
 
-    def __init__(self, on_backward: Callable[[], None]) -> None:
-        self._on_backward = weakref.WeakMethod(on_backward)
+    def __init__(self, forwards: Forwards) -> None:
+        self._forwards = weakref.ref(forwards)
 
     def __call__(self, _: Any) -> None:
-        if (on_backward := self._on_backward()) is not None:
-            on_backward()
+        if (forwards := self._forwards()) is not None:
+            forwards.is_reached = True
+            if forwards.on_backward is not None:
+                forwards.on_backward()
 
 
 class Forwards:
-    def __init__(self, on_backward: Callable[[], None], on_all_freed: Callable[[], None]) -> None:
-        """Both are bound methods, and are held weakly."""
-        self._on_backward = weakref.WeakMethod(on_backward)
-        self._on_all_freed = weakref.WeakMethod(on_all_freed)
+    def __init__(self, on_all_freed: Callable[[], None]) -> None:
+        self._on_all_freed: Callable[[], None] | None = on_all_freed
+        # Whether backward has come to a hooked output, and what to call each time that it does.
+        self.is_reached = False
+        self.on_backward: Callable[[], None] | None = None
         self._tokens: list[weakref.ref[_Token]] = []
         # The token of the forward that is running, and whether it is on a graph yet.
         self.running: _Token | None = None
@@ -45,14 +48,12 @@ class Forwards:
 
     def begin(self, is_unseen: bool) -> None:
         """``is_unseen`` if it may run without any wrapper, as compiled code can."""
-        on_backward = self._on_backward()
-        assert on_backward is not None
-        self.running, self.is_hooked = _Token(on_backward), False
+        self.running, self.is_hooked = _Token(self), False
         self._tokens.append(weakref.ref(self.running, self._freed))
         if is_unseen:
             self.unhooked = self.running
 
-    def hook(self, result: Any) -> list[Tensor]:
+    def hook(self, result: Any, also: Callable[[Any], None] | None = None) -> list[Tensor]:
         """Hook the outputs, to learn when backward arrives or the graph is freed."""
         token = self.running
         tensors = tensors_in(result) or tensors_in(result, objects=True)
@@ -61,14 +62,15 @@ class Forwards:
             node = tensor.grad_fn
             if node is not None and token is not None:
                 node.register_prehook(token)
+                if also is not None:
+                    node.register_prehook(also)
                 self.is_hooked = True
         return tensors
 
     def _freed(self, _: Any) -> None:
-        on_all_freed = self._on_all_freed()
-        if on_all_freed is not None and not any(token() for token in self._tokens):
-            on_all_freed()
+        if self._on_all_freed is not None and all(token() is None for token in self._tokens):
+            self._on_all_freed()
 
     def close(self) -> None:
         self._tokens.clear()
-        self.running = self.unhooked = None
+        self.running = self.unhooked = self._on_all_freed = self.on_backward = None

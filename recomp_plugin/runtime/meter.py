@@ -10,6 +10,8 @@ from recomp_plugin.devices import Device
 
 # A sample is skipped until this many times its own duration has passed since the last.
 _SAMPLE_SPACING = 20
+# Where the peak has been predicted, samples are taken as they come, for this share of a step's time.
+_SPARING_SHARE = 0.01
 
 
 class Meter:
@@ -22,8 +24,9 @@ class Meter:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.peak = 0
+        self.is_sparing = False
         self._offset = self._high_water = 0
-        self._next_sample = self._seconds = 0.0
+        self._next_sample = self._seconds = self._spent = 0.0
         self._start: Any = None
         self._lag_mark: Any = None
         self._unread: deque[tuple[Any, Any]] = deque(maxlen=4)
@@ -36,23 +39,27 @@ class Meter:
             self._high_water = device.high_water()
         else:
             self._offset = present - device.allocated()
-        self.peak = 0
+        self.peak, self._spent, self.is_sparing = 0, 0.0, False
 
     def level(self) -> int:
         start = time.perf_counter()
         level = self.device.allocated() + self._offset
         self.peak = max(self.peak, level)
-        self._next_sample = start + _SAMPLE_SPACING * (time.perf_counter() - start)
+        duration = time.perf_counter() - start
+        self._spent += duration
+        self._next_sample = start + _SAMPLE_SPACING * duration
         return level
 
     def sample(self, *_: Any) -> None:
-        if time.perf_counter() >= self._next_sample:
+        if self.is_sparing:
+            if self._spent < _SPARING_SHARE * self._seconds:
+                self.level()
+        elif time.perf_counter() >= self._next_sample:
             self.level()
 
     def mark_lag(self) -> None:
         """Call a layer's work before ``waits_for_host``."""
-        if self.device.is_asynchronous:
-            self._lag_mark = self.device.mark()
+        self._lag_mark = self.device.mark()
 
     def waits_for_host(self) -> bool:
         """Whether the device has caught up, so that the host's time is the step's."""
@@ -62,7 +69,7 @@ class Meter:
     def stop_step(self) -> float:
         """Return the step's seconds."""
         device = self.device
-        self.level()
+        self.sample()
         if device.counts_only_tensors and (high_water := device.high_water()) > self._high_water:
             self.peak = high_water
         self._unread.append((self._start, device.mark()))

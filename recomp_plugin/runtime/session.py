@@ -110,8 +110,10 @@ class Session:
         if wrapper.enters_compiler:
             self._compiled.notice(wrapper)
         try:
-            self._enter_scope()
-            step = self._join_step(wrapper.name, args, kwargs)
+            step = self._step
+            if not model_depth or step is None or step.forwards.running is None:
+                self._enter_scope()
+                step = self._join_step(wrapper.name, args, kwargs)
             if not model_depth:
                 self._begin_call(step, wrapper, args, kwargs)
             self._model_depth, self._in_layer = model_depth + 1, wrapper.is_layer
@@ -135,7 +137,8 @@ class Session:
             raise
         finally:
             self._model_depth, self._in_layer = model_depth, False
-            self._exit_scope(depth)
+            if self._depth != depth:
+                self._exit_scope(depth)
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Container, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.runtime import optimizers as optimizer_memory
 from recomp_plugin.runtime.optimizers import bytes_on
 from recomp_plugin.tape.storage import storage_of
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Statics:
@@ -48,13 +51,15 @@ class Statics:
         self._buckets = parallel.lasting_bytes(self.gradients)
         gathered, freed = parallel.step_bytes(self.device)
         self.communication = self._buckets + gathered
+        # What is in memory throughout every step, once training is under way.
+        self.fixed = self.weights + self.optimizer + self.communication
         # The optimizer's temporaries can use the room that gathered weights have left by then.
         self.optimizer_step = max(0, max(steps, default=0) - freed)
 
     def _form(self) -> tuple[object, ...]:
         """Changes when the model is moved, cast, frozen or unfrozen."""
         first = self._parameters[:1]
-        trainable = hash(tuple([p.requires_grad for p in self._parameters]))
+        trainable = hash(tuple(map(_REQUIRES_GRAD, self._parameters)))
         return trainable, *[(p.device, p.dtype) for p in first]
 
     def _state_stamp(self) -> list[tuple[int, int]]:
@@ -75,11 +80,6 @@ class Statics:
             return self.gradients
         pairs = zip(self._trainable, self._gradient_sizes, strict=True)
         return sum([size for parameter, size in pairs if parameter.grad is not None])
-
-    @property
-    def fixed(self) -> int:
-        """What is in memory throughout every step, once training is under way."""
-        return self.weights + self.optimizer + self.communication
 
     def breakdown(self) -> dict[str, int]:
         parts = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}

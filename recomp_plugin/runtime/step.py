@@ -61,11 +61,13 @@ class Step:
         self.is_planned = False
         self.result = StepResult()
         self.tape, self._engine, self.meter, self._tracer = equipment[:4]
-        self._equipment = equipment
+        self._python_layers, self._segment, self._large_logits, self._is_compiled = equipment[4:]
         self._executor: Executor = self._engine
         if self._tracer is not None:
             self._executor = TracingExecutor(self._tracer)
-        self.forwards = Forwards(self._backward_arrives, self.close)
+        self.forwards = Forwards(self.close)
+        if self.meter.device.is_asynchronous:
+            self.forwards.on_backward = self.meter.mark_lag
         # Calls into the model after the first, unless a batch has told the size of them all.
         self.later_forwards = 0
         self.calls = 0
@@ -73,7 +75,8 @@ class Step:
         self._python_only = ""
         self._loss = LossWatch()
         self._reaches_loss = True
-        self._is_reached = False
+        # Whether it is unknown where memory will peak.
+        self._is_unsure = True
         self._forward_waits_for_host = True
         patches.BACKWARD_ENTRY.hold(self)
 
@@ -82,16 +85,20 @@ class Step:
         if self._tracer is not None and not plan.traces:
             self._tracer.close()
             self._tracer, self._executor = None, self._engine
+        self._is_unsure = (
+            self._tracer is not None or plan.prediction is None or self.result.outgrown
+        )
+        self.meter.is_sparing = not self._is_unsure
         # Recipes reach across a segment, but not from one engine's tape into the other's.
-        if self._equipment.segment > 1 and (
-            self._equipment.python_layers or any(call.python_only for call in plan.calls.values())
+        if self._segment > 1 and (
+            self._python_layers or any(call.python_only for call in plan.calls.values())
         ):
             self._python_only = _IN_SEGMENT
         self._watch_loss()
 
     def begin_forward(self) -> None:
         """Begin the outermost call into the model, or a whole ``training_step``."""
-        self.forwards.begin(self._equipment.is_compiled)
+        self.forwards.begin(self._is_compiled)
         if self._tracer is not None:
             self._tracer.begin_forward()
         if self.is_planned:
@@ -108,11 +115,6 @@ class Step:
                 self.meter.sample()
             self.forwards.running = None
 
-    @property
-    def _is_unsure(self) -> bool:
-        """Whether it is unknown where memory will peak."""
-        return self.plan.prediction is None or self._tracer is not None or self.result.outgrown
-
     def _watch_loss(self) -> None:
         in_blocks = self.plan.loss_head is LossHead.BLOCKS
         if (
@@ -120,7 +122,7 @@ class Step:
             and self.plan.leanest is not KEEP_ALL
             and (in_blocks or self._is_unsure)
         ):
-            self._loss.least_bytes = 0 if in_blocks else self._equipment.large_logits
+            self._loss.least_bytes = 0 if in_blocks else self._large_logits
             self._loss.start()
 
     def run_layer(self, wrapper: Wrapper, signature: Signature, args: Any, kwargs: Any) -> Any:
@@ -137,9 +139,9 @@ class Step:
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not self.tape.has_anchors():
                 executor = None
-        is_watched = plan.prediction is None or number == plan.peak_call or result.outgrown
-        is_last = self.calls >= len(plan.calls)
-        if is_last:
+        is_watched = self._is_unsure or number == plan.peak_call
+        checks_lag = self.calls >= len(plan.calls) and self.meter.device.is_asynchronous
+        if checks_lag:
             self.meter.mark_lag()
 
         if executor is None:
@@ -153,8 +155,8 @@ class Step:
                 signature,
                 program,
                 (planned and planned.python_only)
-                or self._equipment.python_layers.get(name, self._python_only),
-                number % self._equipment.segment != 0,
+                or self._python_layers.get(name, self._python_only),
+                number % self._segment != 0,
                 is_watched,
                 self.later_forwards,
             )
@@ -164,13 +166,16 @@ class Step:
             if result.outgrown and not was_outgrown:
                 self._outgrow()
 
-        if is_last:
+        if checks_lag:
             self._forward_waits_for_host = self.meter.waits_for_host()
-        # Hooks cost time, so they go at the ends of the graph and around the predicted peak.
-        if is_watched or is_last or number + 1 == plan.peak_call or not self.forwards.is_hooked:
+        # Hooks cost time, so they go where the graph begins and around the predicted peak.
+        if self._is_unsure:
+            self.forwards.hook(output, self.meter.sample)
+            self.meter.sample()
+        elif is_watched or number + 1 == plan.peak_call:
+            self.forwards.hook(output, self.meter.sample)
+        elif not self.forwards.is_hooked:
             self.forwards.hook(output)
-            if self._is_unsure:
-                self.meter.sample()
         return output
 
     def _program(
@@ -194,24 +199,19 @@ class Step:
         return planned.program
 
     def _outgrow(self) -> None:
-        self.result.departed = self.result.outgrown = True
+        self.result.departed = self.result.outgrown = self._is_unsure = True
+        self.meter.is_sparing = False
         self._watch_loss()
 
-    def _backward_arrives(self) -> None:
-        if self.is_open:
-            self._is_reached = True
-            self.meter.mark_lag()
-            self.meter.sample()
-
     def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
-        start, meter, self._is_reached = time.perf_counter(), self.meter, False
+        start, meter, self.forwards.is_reached = time.perf_counter(), self.meter, False
         self.tape.end_forward()
         self.result.bytes_at_backward = meter.level()
         try:
             with ExitStack() as stack:
                 if self._tracer is not None:
                     stack.enter_context(self._tracer.backward(backward))
-                if self.plan.peak_call is None or self.result.outgrown:
+                if self._is_unsure or self.plan.peak_call is None:
                     for node in itertools.islice(backward.nodes(), _HEAD_NODES):
                         if not hasattr(node, "variable"):
                             stack.callback(node.register_hook(meter.sample).remove)
@@ -224,7 +224,7 @@ class Step:
     @property
     def is_reached(self) -> bool:
         """Whether the last backward pass ran through this step's forwards."""
-        return self.is_open and (self._is_reached or self.forwards.unhooked is not None)
+        return self.is_open and (self.forwards.is_reached or self.forwards.unhooked is not None)
 
     def finish(self) -> StepResult:
         """Call after the last backward."""
@@ -242,7 +242,7 @@ class Step:
     def _overhead(self, backward_waits_for_host: bool) -> float:
         """The host's time only counts where the device was waiting for the host."""
         prediction = self.plan.prediction
-        if self._equipment.is_compiled and (prediction is None or any(prediction.choices)):
+        if self._is_compiled and (prediction is None or any(prediction.choices)):
             return math.nan  # Replays are fused into backward.
         recording, rebuilding = self._engine.added_seconds(self.tape)
         rebuilding *= backward_waits_for_host
@@ -253,10 +253,10 @@ class Step:
     def close(self) -> None:
         if self.is_open:
             self.forwards.close()
-            self._loss.stop()
+            if self._loss.is_on:
+                self._loss.stop()
             if self._tracer is not None:
                 self._tracer.close()
             self.tape.close()
             patches.BACKWARD_ENTRY.release(self)
             self._tracer, self._executor, self.is_open = None, self._engine, False
-            self._equipment = self._equipment._replace(tracer=None)

@@ -100,19 +100,20 @@ class Tape:
 
     def begin_forward(self) -> None:
         """Patches are held from layer to layer, since each one empties Python's caches."""
+        self.in_forward = True
         for group in (*_DURING_FORWARD, patches.ALIASES):
             group.hold(self)
         if self not in open_tapes:
             open_tapes.append(self)
-        self.in_forward = True
 
     def end_forward(self) -> None:
-        self.in_forward = False
         self.values.clear()
-        if self.native is not None:
-            self.native.end_forward()
-        for group in _DURING_FORWARD:
-            group.release(self)
+        if self.in_forward:
+            if self.native is not None:
+                self.native.end_forward()
+            for group in _DURING_FORWARD:
+                group.release(self)
+            self.in_forward = False
 
     def close(self) -> None:
         """The step is over. Saved tensors that remain can still be rebuilt."""

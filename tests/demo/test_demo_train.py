@@ -160,7 +160,7 @@ def test_the_summary_takes_medians():
     base = {"freed_mib": 30, "kept_mib": 10, "overhead_flops_pct": 2, "step_ms": 100}
     rows = dict(trade_rows([{**base, "overhead_time_pct": t} for t in (4, 5, 90)], 64, 70))
     assert rows["Memory saved"] == "30.0 MiB of 40.0 MiB of activations (75%)"
-    assert rows["Time paid"] == "5.0% more time to rebuild, 2.0% more FLOPs"
+    assert rows["Time paid"] == "5.0% more time, 2.0% more FLOPs"
     assert rows["Peak memory"].startswith("64.0 MiB sampled, 70.0 MiB predicted")
 
 

@@ -59,7 +59,6 @@ def test_metrics_reach_the_history_and_earlier_callbacks(tmp_path):
 
 
 def test_metrics_reach_tensorboard(tmp_path):
-    pytest.importorskip("tensorboardX")
     with_trainer(tmp_path, [SelectiveRecomputeCallback()], report_to=["tensorboard"])
     events = b"".join(file.read_bytes() for file in tmp_path.rglob("events.*"))
     assert [events.count(f"train/{name}".encode()) for name in METRICS] == [4] * len(METRICS)

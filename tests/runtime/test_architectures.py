@@ -3,25 +3,33 @@
 import pytest
 import torch
 import transformers
+from engines import assert_ran, attach
 from support import GPT, Block, Measured, tokens
 from torch import nn
 
 from benchmarks.families import FAMILIES, build_family
-from recomp_plugin import ConfigError, RecomputeWarning, attach
+from recomp_plugin import ConfigError, RecomputeWarning
 from recomp_plugin.runtime.layers import find_layers
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_exact_and_within_budget(name):
+def test_exact_and_within_budget(name, engine):
     workload = build_family(name)
     plain = Measured(workload.model, workload.loss)
     budget = int(0.8 * plain.peak)
     for options in ({}, {"activation_budget": budget}):
         with attach(workload.model, **options) as handle:
-            for _ in range(2):
+            for _ in range(3):
                 step = Measured(workload.model, workload.loss)
                 assert step.equals(plain)
                 assert step.peak <= budget
+            assert_ran(handle.plan)
+            assert (
+                options
+                or handle.plan.engine == "python"
+                or set(handle.plan.to_dict()["native_layers"])
+                == set(handle.plan.to_dict()["layers"])
+            )
             most = 1.2 if name in ("ResNet", "MobileNetV2") else 1.05
             assert step.peak <= handle.plan.activation_peak_bytes <= most * step.peak
 

@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from engines import assert_ran, attach
 from support import GPT, MIB, Measured, checkpointed, count_in_step, tokens
 
 from benchmarks.memory import allocator_peak
 from benchmarks.workloads import MAIN, build
-from recomp_plugin import BudgetError, RecomputeWarning, attach
+from recomp_plugin import BudgetError, RecomputeWarning
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def sweep(model, layers, loss, shares, most_over=1.05):
@@ -30,6 +33,8 @@ def sweep(model, layers, loss, shares, most_over=1.05):
                 assert step.peak <= budget
                 assert step.equals(plain)
             assert step.peak <= handle.plan.activation_peak_bytes <= most_over * step.peak
+            if share < 1:
+                assert_ran(handle.plan)
         used.append(step.peak / budget)
     assert statistics.median(used) >= 0.9
 
@@ -189,19 +194,23 @@ def test_memory_budget_holds_over_whole_steps(accumulate, late):
 @pytest.mark.parametrize("policy", ["selective", "attention", "sqrt"])
 def test_the_minimum_works_and_is_tight(option, too_low, policy):
     with pytest.raises(BudgetError) as refusal:
-        train(2, policy=policy, **{option: too_low})
+        train(2, policy=policy, cost="flops", **{option: too_low})
     error = pickle.loads(pickle.dumps(refusal.value))
     for word in ("weights", "gradients", "optimizer", "activations", "loss head", option):
         assert word in str(error)
     assert str(error.minimum_bytes) in str(error)
-    peak, _ = train(2, policy=policy, **{option: error.minimum_bytes})
-    assert (
-        option == "activation_budget" or 0.95 * error.minimum_bytes <= peak <= error.minimum_bytes
-    )
-    # The minimum allows for a learning step among held gradients, which a searched plan can beat.
-    share = 0.88 if (policy, option) == ("selective", "memory_budget") else 0.93
+    peak, _ = train(2, policy=policy, cost="flops", **{option: error.minimum_bytes})
+    if option == "activation_budget":
+        model, batch = GPT(), tokens()
+
+        def loss():
+            return F.cross_entropy(model(batch).flatten(0, 1), batch.flatten())
+
+        with attach(model, policy=policy, cost="flops", activation_budget=error.minimum_bytes):
+            peak = max(Measured(model, loss).peak for _ in range(3))
+    assert 0.95 * error.minimum_bytes <= peak <= error.minimum_bytes
     with pytest.raises(BudgetError):
-        train(2, policy=policy, **{option: int(share * error.minimum_bytes)})
+        train(2, policy=policy, cost="flops", **{option: int(0.93 * error.minimum_bytes)})
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "RAdam", "Adafactor"])
@@ -301,16 +310,16 @@ def fit(length, *callbacks):
 fit(8)
 limit = psutil.Process().memory_info().vms + 350 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-fit(1100, SelectiveRecompute())
+fit(1100, SelectiveRecompute(engine=sys.argv[1]))
 print("finished with the callback", flush=True)
 fit(1100)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
-def test_a_run_that_dies_under_a_limit_finishes_with_the_callback():
+def test_a_run_that_dies_under_a_limit_finishes_with_the_callback(engine):
     tests = Path(__file__).parents[1]
     script = f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n{LIMITED}"
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-c", script, engine], capture_output=True, text=True)
     assert "finished with the callback" in run.stdout, run.stderr
     assert "can't allocate memory" in run.stderr

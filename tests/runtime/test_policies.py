@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from engines import attach
 from support import GPT, MIB, Measured, checkpointed, count_in_step, tokens
 
 from benchmarks.memory import allocator_held
 from benchmarks.workloads import build
-from recomp_plugin import attach
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import tracemalloc
 import pytest
 import torch
 import torch.nn.functional as F
+from engines import attach
 from support import GPT, Measured, count_in_step, tokens
 
 from benchmarks.families import build_family
-from recomp_plugin import attach
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def is_learning(handle):
@@ -26,7 +28,7 @@ def test_one_budget_holds_over_random_shapes(fused):
     largest = tokens(6, 120)
     budget = int(0.5 * Measured(reference, lambda: reference(largest, largest)).peak)
     draw, learning, roomy = random.Random(0), 0, 0
-    with attach(model, activation_budget=budget) as handle:
+    with attach(model, activation_budget=budget, cost="flops") as handle:
         for index in range(60):
             batch = tokens(draw.randint(1, 6), draw.randint(12, 120))
             plain = Measured(reference, lambda batch=batch: reference(batch, batch))
@@ -38,7 +40,7 @@ def test_one_budget_holds_over_random_shapes(fused):
                 assert handle.plan.activation_peak_bytes == pytest.approx(step.peak, rel=0.1)
                 if plain.peak < 0.9 * budget:
                     roomy += 1
-                    assert step.peak >= 0.99 * plain.peak
+                    assert step.peak >= plain.peak
                     assert handle.metrics["recompute/freed_mib"] == 0
                     assert handle.metrics["recompute/overhead_flops_pct"] == 0
     assert learning < 4
@@ -105,7 +107,7 @@ def test_padded_batches_of_new_sizes_stay_on_their_plan():
             ids, mask = tokens(2, length), torch.arange(length) < torch.tensor([[length], [7]])
             workload.batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids}
             assert Measured(workload.model, workload.loss).peak <= budget
-            assert index < 8 or handle.metrics["recompute/overhead_time_pct"] == 0
+            assert index < 8 or handle.metrics["recompute/overhead_flops_pct"] == 0
 
 
 def test_a_loss_head_that_picks_more_rows_than_before_still_fits():
@@ -125,8 +127,8 @@ def test_a_loss_head_that_picks_more_rows_than_before_still_fits():
 def test_a_second_forward_that_jumps_within_one_step_block_still_fits():
     model, first = GPT(), tokens(2, 64)
     budget = int(0.8 * Measured(model, lambda: model(first, first)).peak)
-    with attach(model, activation_budget=budget) as handle:
-        for length in (20, 16, 20, 100):
+    with attach(model, activation_budget=budget, cost="flops") as handle:
+        for length in (20, 16, 20, 110):
             second = tokens(2, length)
             loss = handle.step()(lambda second=second: model(first, first) + model(second, second))
             assert Measured(model, loss).peak <= budget

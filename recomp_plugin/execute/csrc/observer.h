@@ -45,7 +45,14 @@ class Observer {
   // Both are called without the GIL, for calls at every depth.
   virtual void before(const at::RecordFunction& call) = 0;
   virtual void after(const at::RecordFunction&) {}
-  // One of the two has thrown.
+  // Showing a call costs about as much as a small kernel, so those inside another can be left out.
+  bool skip_calls() {
+    if (innermost_ != this || outer_) return false;
+    at::disableCallback(callback_);
+    return true;
+  }
+  static void resume_calls() { at::reenableCallback(callback_); }
+  // `before` or `after` has thrown.
   virtual void note_failure(const char*) {}
 
  private:

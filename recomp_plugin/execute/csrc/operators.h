@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
+#include <atomic>
 #include <string>
 #include <unordered_map>
 
@@ -62,6 +63,8 @@ struct Operator {
   int dropout_at = -1;
   c10::SmallVector<size_t, 2> written_arguments;
   bool is_composite = false;
+  // Whether its kernel has been seen to call other operators.
+  std::shared_ptr<std::atomic<bool>> has_inner_calls = std::make_shared<std::atomic<bool>>(false);
   // The backends for which a composite has a kernel of its own, and those under which it is recast.
   c10::SmallVector<DispatchKey, 2> own_kernels, autocasts;
 

@@ -74,7 +74,7 @@ class Recorder : public Observer {
       saved->may_be_written = true;
       detach(*saved);
       if (after_saves_ && --saves_left_ == 0) end_saving();
-    } else if (open_.call && !depth_) {
+    } else if (open_.call && !depth_ && saved->node <= open_.node + 1) {
       pending_.push_back(saved);  // Autograd saves a result before the observer has seen it.
     } else {
       settle(saved, true);
@@ -90,14 +90,20 @@ class Recorder : public Observer {
     c10::SmallVector<Storage, 2> written;
     // Whether calls inside it may write more than its schema says.
     bool is_opaque = false;
-    bool has_muted_hooks = false;
+    bool has_muted_hooks = false, skips_calls = false;
+    // The number of the autograd node that it may make.
+    uint64_t node = 0;
   };
 
   void before(const at::RecordFunction& call) override {
     ++tape_->call_count;
     if (open_.call) {
       ++depth_;
-      if (open_.is_opaque || !open_.written.empty()) before_inner(call);
+      if (open_.is_opaque || !open_.written.empty()) {
+        before_inner(call);
+      } else {
+        *open_.op->has_inner_calls = true;
+      }
       return;
     }
     const Operator* op = operator_of(call);
@@ -105,6 +111,8 @@ class Recorder : public Observer {
     if (!op || torch::autograd::get_current_graph_task_id() != -1) return;
     if (op->only_views && !op->is_composite) {
       open_.call = &call;
+      open_.op = op;
+      open_.skips_calls = *op->has_inner_calls && skip_calls();
       return;
     }
     const Arguments arguments = last(call.inputs(), op->argument_count);
@@ -119,6 +127,7 @@ class Recorder : public Observer {
     Stopwatch stopwatch(tape_->recording_seconds);
     open_.call = &call;
     open_.op = op;
+    open_.node = at::sequence_number::peek();
     open_.is_opaque = !is_usual || op->foreign;
     if (after_saves_ && !op->only_views) end_saving();
     // Torch hides some work from dispatch modes, and so from traces, such as making a constant.
@@ -136,6 +145,7 @@ class Recorder : public Observer {
       for (const Storage& storage : open_.written) protect(storage);
     }
     if (open_.placement == Placement::kKeep && is_on_path && is_usual) mute_hooks(arguments);
+    open_.skips_calls = !open_.is_opaque && !op->writes && *op->has_inner_calls && skip_calls();
   }
 
   void prepare(Open& open, Arguments arguments, Action action) {
@@ -174,7 +184,8 @@ class Recorder : public Observer {
     }
     depth_ = 0;
     open_.call = nullptr;
-    if (!open_.op && pending_.empty()) return;
+    if (std::exchange(open_.skips_calls, false)) resume_calls();
+    if (open_.op->only_views && !open_.is_opaque && pending_.empty()) return;
     Stopwatch stopwatch(tape_->recording_seconds);
     const Open open = std::exchange(open_, {});
     if (open.has_muted_hooks) at::SavedTensorDefaultHooks::set_tracing(false);
@@ -192,7 +203,7 @@ class Recorder : public Observer {
       }
       pending_.clear();
     });
-    if (open.op) finish(open, call);
+    finish(open, call);
   }
 
   void finish(const Open& open, const at::RecordFunction& call) {

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from engines import assert_ran, attach
 from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.memory import allocator_held
-from recomp_plugin import attach
 
 BATCH, LENGTH, WIDTH, HIDDEN = 4, 32, 16, 64
 HIDDEN_BYTES = 4 * BATCH * LENGTH * HIDDEN
@@ -126,8 +126,11 @@ def assert_same(run, plain, label=""):
     assert not different, f"{label}: differs from plain in {different[0]}"
 
 
-def check(make, settings=SETTINGS, frees=HIDDEN_BYTES, **how):
-    """Each setting must equal plain training and hold ``frees`` bytes fewer after forward."""
+def check(make, settings=SETTINGS, frees=HIDDEN_BYTES, left_to_python=None, **how):
+    """Each setting must equal plain training and hold ``frees`` bytes fewer after forward.
+
+    ``left_to_python`` is the reason that the native engine gives, if it cannot run the layers.
+    """
     plain, runs = train(make, **how), {}
     for setting in settings:
         options = {"policy": setting}
@@ -141,6 +144,7 @@ def check(make, settings=SETTINGS, frees=HIDDEN_BYTES, **how):
         run = runs[setting] = train(make, options, **how)
         assert_same(run, plain, setting)
         if frees and setting != "none":
+            assert_ran(run.plan, left_to_python)
             assert run.held <= plain.held - frees, f"{setting}: freed {plain.held - run.held} bytes"
     return runs
 
@@ -149,7 +153,7 @@ def torch_state():
     """What the plugin changes in torch while it works, and must put back."""
     owners = (
         torch.Tensor,
-        nn.Linear,
+        torch,
         torch.UntypedStorage,
         torch.autograd,
         torch.autograd.function._SingleLevelFunction,

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from engines import attach
 from hazard_kit import HIDDEN, WIDTH, Stack, batch, check, mean_square, torch_state
 from torch import nn
 from torch.autograd import forward_ad
@@ -16,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from recomp_plugin import attach
 from recomp_plugin.errors import RecomputeWarning
 
 

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from engines import attach
 from hazard_kit import (
     HIDDEN_BYTES,
     Stack,
@@ -20,7 +21,6 @@ from hazard_kit import (
 from torch.nn import functional as F
 
 from benchmarks.memory import allocator_held
-from recomp_plugin import attach
 from recomp_plugin.errors import RecomputeWarning
 
 POLICIES = ["selective", "full", "sqrt", "none"]
@@ -216,6 +216,11 @@ def test_remove_between_forward_and_backward(trained):
 
 
 def test_an_attached_model_can_be_exported():
-    model, x = Stack(), batch(0)
-    with attach(model):
-        assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    def loss(model, step):
+        x = batch(step)
+        if step == 2:
+            with torch.random.fork_rng():
+                assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+        return mean_square(model, step)
+
+    check(Stack, ("full",), loss=loss)

@@ -178,14 +178,19 @@ def test_residual_stream_updated_in_place_between_layers():
 
 
 def equal_or_refused(make, **how):
-    plain = train(make, **how)
+    """Whichever it is, the remedy that the error names must work, and so must the next run."""
+    plain, refused = train(make, **how), set()
     for policy in POLICIES:
         try:
             run = train(make, {"policy": policy}, **how)
         except RebuildError as error:
             assert "layer 'blocks." in str(error) and "policy='none'" in str(error)
+            refused.add(policy)
         else:
             assert_same(run, plain, policy)
+    assert_same(train(make, {"policy": "none"}, **how), plain)
+    print("REFUSED", sorted(refused))
+    return refused
 
 
 @pytest.mark.parametrize("write", [by_operator, by_data, by_numpy])

@@ -1,0 +1,24 @@
+"""One thread for each worker, one build of the native engine, and the ``engine`` fixture."""
+
+import os
+
+# Before torch is imported. Workers with a thread pool each would fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import engines
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_engine_is_built():
+    """Otherwise a test's engine would depend on how far the background build had come."""
+    from recomp_plugin.execute import build
+
+    build.extension().result()
+
+
+@pytest.fixture(params=["native", pytest.param("python", marks=pytest.mark.slow)])
+def engine(request):
+    """Has ``engines.attach`` use each engine in turn, and checks afterwards that it ran."""
+    with engines.using(request.param):
+        yield request.param
