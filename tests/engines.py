@@ -39,8 +39,8 @@ def assert_ran(plan, left_to_python=None):
     if current() == "python":
         assert not report["native_layers"]
     elif left_to_python is None:
-        assert report["python_layers"] == {}
-        assert report["native_layers"]
+        assert not report["python_layers"], report["python_layers"]
+        assert report["native_layers"], "no layer was recorded"
     else:
         assert report["python_layers"]
         assert all(left_to_python in why for why in report["python_layers"].values())

@@ -3,10 +3,11 @@
 import csv
 import json
 import os
+import re
 import shutil
-import site
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -63,7 +64,13 @@ def install(folder, *what):
     venv.create(folder, symlinks=os.name != "nt")
     scripts = folder / ("Scripts" if os.name == "nt" else "bin")
     libraries = next(folder.rglob("site-packages"))
-    (libraries / "zz_borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    # All but this package, which may be installed here too.
+    borrowed = folder / "borrowed"
+    borrowed.mkdir()
+    for item in Path(sysconfig.get_path("purelib")).iterdir():
+        if "recomp_plugin" not in item.name and item.name != "hydra_plugins":
+            (borrowed / item.name).symlink_to(item)
+    (libraries / "zz_borrowed.pth").write_text(str(borrowed))
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     run(scripts / "python", "-m", "pip", "install", *offline, *what, cwd=folder)
     return scripts
@@ -91,7 +98,8 @@ def scripts(wheel, tmp_path_factory):
 
 def test_wheel_holds_every_source_file_and_nothing_else(wheel):
     expected = {"recomp_plugin/py.typed": ROOT / "recomp_plugin/py.typed"}
-    for file in (*ROOT.glob("recomp_plugin/**/*.py"), *ROOT.glob("hydra_plugins/*.py")):
+    sources = ROOT.glob("recomp_plugin/execute/csrc/*")
+    for file in (*sources, *ROOT.glob("recomp_plugin/**/*.py"), *ROOT.glob("hydra_plugins/*.py")):
         expected[file.relative_to(ROOT).as_posix()] = file
     for file in (ROOT / "train.py", *ROOT.glob("conf/**/*.yaml")):
         expected[f"recomp_plugin/app/{file.relative_to(ROOT).as_posix()}"] = file
@@ -99,6 +107,7 @@ def test_wheel_holds_every_source_file_and_nothing_else(wheel):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
         assert names == set(expected), "is every package listed in pyproject.toml?"
         assert all(archive.read(name) == file.read_bytes() for name, file in expected.items())
+    assert wheel.name.endswith("-py3-none-any.whl")
     # An __init__.py would hide every other Hydra plugin on the user's machine.
     assert "hydra_plugins/__init__.py" not in names
 
@@ -112,6 +121,7 @@ def test_recomp_train_trains_outside_the_checkout(scripts, tmp_path):
     small = ("model.layers=2", "model.hidden=16", "model.seq_len=64", "trainer.max_steps=3")
     output = run(scripts / "recomp-train", "recompute=selective", *small, cwd=tmp_path)
     assert "Memory saved" in output
+    assert re.search(r"^Engine +native$", output, re.MULTILINE)
     (metrics,) = tmp_path.glob("outputs/*/*/metrics.csv")
     rows = list(csv.DictReader(metrics.read_text().splitlines()))
     assert len(rows) == 3
@@ -140,6 +150,7 @@ def test_a_users_own_recompute_file_wins(scripts, tmp_path):
     assert seen["config"]["recompute"] == {"mine": True}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
 def test_install_from_a_git_url(tmp_path):
     source = copy_source(tmp_path / "source")

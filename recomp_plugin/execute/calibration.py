@@ -14,7 +14,7 @@ from recomp_plugin._torch.modes import unrecorded
 _CALLS, _ROUNDS = 20, 5
 # Calls in a tight loop find the processor's caches warm, and a model's calls do not. On host-bound
 # models they were measured to take about this many times as long.
-COLD = 2.0
+COLD = 2.6
 
 
 def seconds_per_call(call: Callable[[Tensor], Any]) -> float:

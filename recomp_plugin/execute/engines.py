@@ -28,6 +28,7 @@ class Engines:
         self._build = None if option in (PYTHON, None) else build.extension()
         # By layer, why it has been handed to the Python engine since it was traced.
         self.python_layers: dict[str, str] = {}
+        self._native_layers: Sequence[str] = ()
         self._followed: set[CallKey] = set()
         self._departed: set[CallKey] = set()
         self._paths: dict[CallKey, Sequence[Hashable]] = {}
@@ -58,8 +59,9 @@ class Engines:
         if result.trace is not None and self.current is not self._python:
             traced = {call.key[0]: call.python_only for call in result.trace.calls}
             reasons = {name: why for name, why in traced.items() if why} | self.python_layers
-        native = tuple({key[0]: None for key in result.native_calls})
-        return EngineUse(self.current.name, native, reasons, self.is_building)
+        if result.trace is None:
+            self._native_layers = tuple({key[0]: None for key in result.native_calls})
+        return EngineUse(self.current.name, self._native_layers, reasons, self.is_building)
 
     def learn(self, result: StepResult) -> None:
         """Hand to the Python engine the layers that the native one sees differently."""

@@ -108,3 +108,5 @@ class StepResult:
     seconds: float = 0.0
     # The part of ``seconds`` that plain training would not have taken; NaN if it is not known.
     overhead_seconds: float = math.nan
+    # The host's time after that, in closing the step.
+    closing_seconds: float = 0.0

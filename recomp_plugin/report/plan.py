@@ -35,8 +35,8 @@ class EngineUse:
     """What runs planned steps."""
 
     name: str
-    # The layers that the native engine recorded in the last step; and by layer, why it left one to
-    # the Python engine. A layer with nothing to drop or to guard needs neither.
+    # The layers that the native engine recorded in the last untraced step; and by layer, why it
+    # left one to the Python engine. A layer with nothing to drop or to guard needs neither.
     native_layers: Sequence[str] = ()
     python_layers: Mapping[str, str] = field(default_factory=dict)
     is_building: bool = False

@@ -167,7 +167,7 @@ class Controller:
 
     def learn(self, context: StepContext, result: StepResult) -> None:
         """Take in a finished step, report on it, and raise if no plan can meet the budget."""
-        start, plan = time.perf_counter(), context.plan
+        start, plan = time.perf_counter() - result.closing_seconds, context.plan
         self.updates.note_backward(
             not context.limits.fresh_gradients, context.gradients_at_backward > 0
         )

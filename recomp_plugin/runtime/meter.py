@@ -10,7 +10,7 @@ from recomp_plugin.devices import Device
 
 # A sample is skipped until this many times its own duration has passed since the last.
 _SAMPLE_SPACING = 20
-# Where the peak has been predicted, samples are taken as they come, for this share of a step's time.
+# Where the peak has been predicted, samples may take this share of a step's time.
 _SPARING_SHARE = 0.01
 
 

@@ -106,6 +106,7 @@ class Step:
 
     def end_forward(self) -> None:
         if self.forwards.running is not None:
+            start = time.perf_counter()
             if self._loss.is_on:
                 self._loss.stop()
             if self._tracer is not None:
@@ -113,6 +114,7 @@ class Step:
             self.tape.end_forward()
             if self._is_unsure:
                 self.meter.sample()
+            self.tape.work.recording_seconds += time.perf_counter() - start
             self.forwards.running = None
 
     def _watch_loss(self) -> None:
@@ -228,7 +230,7 @@ class Step:
 
     def finish(self) -> StepResult:
         """Call after the last backward."""
-        result, meter = self.result, self.meter
+        start, result, meter = time.perf_counter(), self.result, self.meter
         backward_waits_for_host = meter.waits_for_host()
         result.seconds, result.peak_bytes = meter.stop_step(), meter.peak
         result.overhead_seconds = self._overhead(backward_waits_for_host)
@@ -237,6 +239,7 @@ class Step:
         if self._tracer is not None:
             result.trace = self._tracer.finish()
         self.close()
+        result.closing_seconds = time.perf_counter() - start
         return result
 
     def _overhead(self, backward_waits_for_host: bool) -> float:

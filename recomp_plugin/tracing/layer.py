@@ -67,6 +67,8 @@ class TracedLayer(Recorder):
         elif not all(map(is_plain, inputs)):
             pin = pin or "reads an unusual tensor"
             notes.needs_python("it uses sparse, nested or other unusual tensors")
+        if torch.is_inference_mode_enabled():
+            notes.needs_python("part of it runs in inference mode")
         if schema_of(op.func) is None:
             notes.needs_python(f"it calls {op.name}, a higher-order operator")
         written = op.written(args, kwargs) if op.writes else []

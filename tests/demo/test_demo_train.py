@@ -67,6 +67,14 @@ def run(tmp_path_factory, monkeypatch):
     os.environ.update(environment)
 
 
+def test_both_engines_give_the_same_loss_to_the_bit_and_say_which_ran(run, capsys):
+    seen = {}
+    for option, engine in (("auto", "native"), ("python", "python")):
+        seen[engine] = losses(run("recompute=selective", f"recompute.engine={option}"))
+        assert ["Engine", engine] in map(str.split, capsys.readouterr().out.splitlines())
+    assert seen["native"] == seen["python"]
+
+
 def test_a_sweep_gives_every_policy_the_plain_loss_to_the_bit(run, tmp_path):
     sweep = f"recompute={','.join(POLICIES)}"
     done = command_line("--multirun", sweep, *TINY, "hydra.sweep.dir=sweep", cwd=tmp_path)

@@ -4,12 +4,15 @@ import os
 
 import pytest
 import torch
+from engines import attach
 from support import GPT, MIB, Measured, checkpointed, count_in_step, tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from recomp_plugin import attach
-
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.usefixtures("engine"),
+]
 # Read when cuBLAS first runs, which is after tests are collected.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 

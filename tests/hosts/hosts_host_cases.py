@@ -1,9 +1,11 @@
 """Cases for two ranks under Lightning, Fabric, Accelerate and the Hugging Face Trainer."""
 
 import pickle
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import engines
 import pytest
 import torch.distributed as dist
 from hosts_allocator import measured
@@ -36,9 +38,16 @@ class Split(BuiltLate):
         return 0
 
 
+@contextmanager
+def callbacks_for(kind, options):
+    callbacks = [] if options is None else [kind(engine=engines.current(), **options)]
+    yield callbacks
+    assert all(callback.plan.engine == engines.current() for callback in callbacks)
+
+
 def lightning(kind, strategy, options=None, **settings):
-    callbacks = [] if options is None else [SelectiveRecompute(**options)]
-    return fit(kind, callbacks, strategy=strategy(), devices=2, **settings)
+    with callbacks_for(SelectiveRecompute, options) as callbacks:
+        return fit(kind, callbacks, strategy=strategy(), devices=2, **settings)
 
 
 def check(run, budget="800KiB"):
@@ -97,8 +106,10 @@ def accelerate_tracks_on_the_main_process():
 
 def trainer_ddp():
     def run(options):
-        callbacks = [] if options is None else [SelectiveRecomputeCallback(**options)]
-        return with_trainer("trainer", callbacks, gradient_accumulation_steps=2, ddp_backend="gloo")
+        with callbacks_for(SelectiveRecomputeCallback, options) as callbacks:
+            return with_trainer(
+                "trainer", callbacks, gradient_accumulation_steps=2, ddp_backend="gloo"
+            )
 
     check(run, "1MiB")
 

@@ -4,10 +4,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import GeneralTracker
+from engines import attach
 from hosts_models import Net, batches, loss_of, weights_of
 from lightning.fabric import Fabric
-
-from recomp_plugin import attach
 
 
 class ListTracker(GeneralTracker):

@@ -1,6 +1,6 @@
 """Run named cases on every rank of one launch, and write down how each ended.
 
-Usage: torchrun --nproc-per-node 2 hosts_ranks.py FOLDER MODULE.CASE...
+Usage: torchrun --nproc-per-node 2 hosts_ranks.py FOLDER ENGINE MODULE.CASE...
 """
 
 import gc
@@ -13,13 +13,14 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import engines
 import torch.distributed as dist
 from hosts_allocator import count_every_thread
 
 from recomp_plugin import RecomputeWarning
 
 
-def main(folder, *names):
+def main(folder, engine, *names):
     count_every_thread()
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     os.chdir(folder)
@@ -30,7 +31,7 @@ def main(folder, *names):
         gc.collect()
         gc.freeze()
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), engines.using(engine):
                 warnings.simplefilter("error", RecomputeWarning)
                 run()
         except Exception:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+from engines import assert_ran, attach
 from hosts_allocator import measured
 from hosts_models import Net, assert_same, batches, loss_of, weights_of
 from torch import nn
@@ -21,7 +22,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from recomp_plugin import BudgetError, ConfigError, attach
+from recomp_plugin import BudgetError, ConfigError
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 # Its weights outweigh its activations, so that a miscounted buffer shows.
@@ -72,6 +73,7 @@ class Run(NamedTuple):
     updates: int
     metrics: dict
     refusal: tuple | None
+    plan: object
 
 
 def train(
@@ -111,16 +113,18 @@ def train(
     collectives = dist.group.WORLD._get_sequence_number_for_group() - before
     if handle:
         handle.remove()
-    return Run(weights_of(net), collectives, updates, handle.metrics if handle else {}, refusal)
+    metrics, plan = (handle.metrics, handle.plan) if handle else ({}, None)
+    return Run(weights_of(net), collectives, updates, metrics, refusal, plan)
 
 
-def check_exact(spread, policies=("selective", "full"), share=0.8, **how):
+def check_exact(spread, policies=("selective", "full"), share=0.8, left_to_python=None, **how):
     plain, plain_peak = measured(train, spread, **how)
     runs = [measured(train, spread, {"policy": policy}, **how) for policy in policies]
     for run, peak in runs:
         assert_same(run.weights, plain.weights)
         assert run.collectives == plain.collectives > 0
         assert peak < share * plain_peak
+        assert_ran(run.plan, left_to_python)
 
 
 def on_every_rank(value):
@@ -328,7 +332,7 @@ def fsdp_refuses_on_every_rank():
 
 
 def tensor_parallel_layers():
-    check_exact(tensor_parallel, same_data=True)
+    check_exact(tensor_parallel, same_data=True, left_to_python="subclass")
 
 
 def tensor_parallel_budget():

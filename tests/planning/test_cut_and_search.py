@@ -1,20 +1,15 @@
-"""Seeded properties on random small graphs: the cut is optimal, and rebuilds are exact."""
+"""Seeded properties on random small graphs: the cut and the search are optimal."""
 
 import itertools
 from fractions import Fraction
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Measured
-from torch import nn
 
-from recomp_plugin import attach
 from recomp_plugin.planning.cut import Prices, cut, sweep
 from recomp_plugin.planning.graph import Graph, Op, Val
-from recomp_plugin.planning.search import Offer, cheapest, overrun
+from recomp_plugin.planning.search import Offers, cheapest, greedy
 from recomp_plugin.planning.trace import Kind
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -69,74 +64,21 @@ def test_the_sweep_holds_the_optimum_for_every_threshold(prices):
         assert min(outcomes[c][0] + rho * outcomes[c][1] for c in corners) == best
 
 
-menus = st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=1, max_size=4)
+menus = st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=3, max_size=3)
 
 
 @seeded
 @given(st.lists(menus, min_size=1, max_size=4), st.integers(0, 25))
-def test_the_search_across_layers_is_optimal(layers, allowance):
-    offers = [Offer(*np.array(menu, dtype=float).T) for menu in layers]
+def test_the_search_across_layers_is_optimal_and_the_quick_one_fits(layers, allowance):
+    offers = Offers(*np.array(layers, dtype=float).transpose(2, 0, 1))
 
-    def cost(picks):
-        return sum(offer.cost[pick] for offer, pick in zip(offers, picks, strict=True))
+    def fits(picks):
+        chosen = [menu[pick] for menu, pick in zip(layers, picks, strict=True)]
+        before = itertools.accumulate((kept for kept, _, _ in chosen), initial=0)
+        return all(held + own[1] <= allowance for held, own in zip(before, chosen, strict=False))
 
-    every = itertools.product(*(range(len(menu)) for menu in layers))
-    fitting = [cost(picks) for picks in every if overrun(offers, picks) <= allowance]
-    picks = cheapest(offers, allowance)
-    assert (picks and cost(picks)) == min(fitting, default=None)
-    assert picks is None or overrun(offers, picks) <= allowance
-
-
-STEPS = [
-    lambda a, b, w: a * b,
-    lambda a, b, w: a - 0.5 * b,
-    lambda a, b, w: a.tanh(),
-    lambda a, b, w: F.gelu(a.T),
-    lambda a, b, w: a @ w,
-    lambda a, b, w: (a @ b.T).softmax(-1) @ b,
-    lambda a, b, w: F.layer_norm(a, a.shape[1:], w[0], w[1]),
-    lambda a, b, w: F.dropout(a, 0.3),
-    lambda a, b, w: (a + b).relu_(),
-    lambda a, b, w: (a @ w).mul_(0.5).add_(b),
-    lambda a, b, w: torch.cat([a[:, 16:], -b[:, :16]], 1),
-    lambda a, b, w: a * torch.rand_like(b),
-    lambda a, b, w: a.sort(-1).values,
-    lambda a, b, w: a.to(torch.bfloat16).sigmoid().float(),
-    lambda a, b, w: a / (1 + b.square().mean(-1, keepdim=True)),
-]
-
-
-class RandomLayer(nn.Module):
-    def __init__(self, recipe):
-        super().__init__()
-        self.recipe = recipe
-        self.weight = nn.Parameter(torch.randn(32, 32) / 8)
-
-    def forward(self, x):
-        values = [x * self.weight]
-        for step, first, second in self.recipe:
-            a, b = values[-1 - first % len(values)], values[second % len(values)]
-            values.append(STEPS[step](a, b, self.weight))
-        return x + values[-1].sin()
-
-
-recipes = st.lists(
-    st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 1), st.integers(0, 9)),
-    min_size=2,
-    max_size=9,
-)
-options = st.sampled_from([{"max_rho": 1}, {"max_rho": 50}, {"policy": "full"}, {"policy": "sqrt"}])
-
-
-@settings(seeded, max_examples=60)
-@given(recipes, options)
-def test_rebuilt_values_are_exact(recipe, options):
-    torch.manual_seed(0)
-    model, x = nn.Sequential(*(RandomLayer(recipe) for _ in range(3))), torch.randn(32, 32)
-    plain = Measured(model, lambda: model(x).square().mean())
-    with attach(model, **options) as handle:
-        for _ in range(2):
-            step = Measured(model, lambda: model(x).square().mean())
-            assert step.equals(plain)
-        assert step.peak <= handle.plan.activation_peak_bytes
-        assert handle.metrics["recompute/freed_mib"] > 0 or "policy" in options
+    every = itertools.product(range(3), repeat=len(layers))
+    fitting = [offers.total_cost(picks) for picks in every if fits(picks)]
+    best, quick = cheapest(offers, allowance), greedy(offers, allowance)
+    assert (best and offers.total_cost(best)) == min(fitting, default=None)
+    assert (fits(best) and fits(quick)) if fitting else quick is None

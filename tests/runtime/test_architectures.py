@@ -24,12 +24,9 @@ def test_exact_and_within_budget(name, engine):
                 assert step.equals(plain)
                 assert step.peak <= budget
             assert_ran(handle.plan)
-            assert (
-                options
-                or handle.plan.engine == "python"
-                or set(handle.plan.to_dict()["native_layers"])
-                == set(handle.plan.to_dict()["layers"])
-            )
+            if engine == "native" and not options:
+                report = handle.plan.to_dict()
+                assert set(report["native_layers"]) == set(report["layers"])
             most = 1.2 if name in ("ResNet", "MobileNetV2") else 1.05
             assert step.peak <= handle.plan.activation_peak_bytes <= most * step.peak
 

@@ -11,6 +11,7 @@ from engines import attach
 from support import GPT, Measured, count_in_step, tokens
 
 from benchmarks.families import build_family
+from recomp_plugin import BudgetError
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -40,9 +41,11 @@ def test_one_budget_holds_over_random_shapes(fused):
                 assert handle.plan.activation_peak_bytes == pytest.approx(step.peak, rel=0.1)
                 if plain.peak < 0.9 * budget:
                     roomy += 1
-                    assert step.peak >= plain.peak
                     assert handle.metrics["recompute/freed_mib"] == 0
                     assert handle.metrics["recompute/overhead_flops_pct"] == 0
+                    # A shape's first step may be traced, which takes the loss in blocks.
+                    again = Measured(model, lambda batch=batch: model(batch, batch))
+                    assert again.peak >= plain.peak
     assert learning < 4
     assert roomy > 10
 
@@ -125,8 +128,10 @@ def test_a_loss_head_that_picks_more_rows_than_before_still_fits():
 
 
 def test_a_second_forward_that_jumps_within_one_step_block_still_fits():
-    model, first = GPT(), tokens(2, 64)
-    budget = int(0.8 * Measured(model, lambda: model(first, first)).peak)
+    model, first, longest = GPT(), tokens(2, 64), tokens(2, 110)
+    with attach(model, activation_budget="1MB") as handle, pytest.raises(BudgetError) as refusal:
+        handle.step()(lambda: model(first, first) + model(longest, longest))().backward()
+    budget = refusal.value.minimum_bytes
     with attach(model, activation_budget=budget, cost="flops") as handle:
         for length in (20, 16, 20, 110):
             second = tokens(2, length)

@@ -73,8 +73,10 @@ struct Operator {
     for (DispatchKey key : autocasts) {
       if (keys.has(key) && !excluded.has(key)) return true;
     }
-    return is_composite && std::none_of(own_kernels.begin(), own_kernels.end(),
-                                        [&](DispatchKey key) { return keys.has(key); });
+    // Without a tensor there is no autograd key, which is where a composite is taken apart.
+    return is_composite && !keys.empty() &&
+           std::none_of(own_kernels.begin(), own_kernels.end(),
+                        [&](DispatchKey key) { return keys.has(key); });
   }
 
   bool updates_statistics(Arguments arguments) const { return batch_norm && arguments[5].toBool(); }

@@ -15,6 +15,7 @@ from benchmarks.memory import allocator_held
 BATCH, LENGTH, WIDTH, HIDDEN = 4, 32, 16, 64
 HIDDEN_BYTES = 4 * BATCH * LENGTH * HIDDEN
 STEPS = 4
+OVERWRITTEN = "code outside the layers overwrites"
 SETTINGS = ("selective", "full", "sqrt", "budget")
 
 
@@ -144,8 +145,10 @@ def check(make, settings=SETTINGS, frees=HIDDEN_BYTES, left_to_python=None, **ho
         run = runs[setting] = train(make, options, **how)
         assert_same(run, plain, setting)
         if frees and setting != "none":
-            assert_ran(run.plan, left_to_python)
             assert run.held <= plain.held - frees, f"{setting}: freed {plain.held - run.held} bytes"
+            # Under a program with a path, the native engine knows which anchors to copy.
+            is_planned = left_to_python == OVERWRITTEN and setting != "sqrt"
+            assert_ran(run.plan, None if is_planned else left_to_python)
     return runs
 
 

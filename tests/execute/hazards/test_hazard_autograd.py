@@ -166,7 +166,9 @@ INSIDE = {
 
 @pytest.mark.parametrize("name", INSIDE)
 def test_inside_a_layer(name):
-    check(lambda: Stack(INSIDE[name]))
+    transforms = dict.fromkeys(["func.grad", "vmap", "jvp", "dispatch mode"], "a transform")
+    reasons = transforms | {"cond": "higher-order"}
+    check(lambda: Stack(INSIDE[name]), left_to_python=reasons.get(name))
 
 
 @pytest.mark.parametrize("around_backward", [False, True])
@@ -180,7 +182,7 @@ def test_under_the_users_modes(mode, around_backward):
         with mode() if around_backward else contextlib.nullcontext():
             loss.backward()
 
-    check(Stack, loss=loss, finish=finish)
+    check(Stack, loss=loss, finish=finish, left_to_python="dispatch" if mode is Halving else None)
 
 
 def test_under_anomaly_detection():

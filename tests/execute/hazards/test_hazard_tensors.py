@@ -76,7 +76,17 @@ UNUSUAL = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_unusual_tensors(name):
-    check(lambda: Stack(UNUSUAL[name]))
+    layouts = (
+        "conjugate and negative views",
+        "sparse",
+        "compressed",
+        "mkldnn",
+        "quantised",
+        "nested",
+    )
+    reasons = dict.fromkeys(layouts, "unusual tensors") | {"inference tensors": "inference mode"}
+    reasons |= dict.fromkeys(["jagged", "wrapper subclass"], "subclass")
+    check(lambda: Stack(UNUSUAL[name]), left_to_python=reasons.get(name))
 
 
 def smoothed(block, hidden):
@@ -107,7 +117,9 @@ MODE_SENSITIVE = {
 
 @pytest.mark.parametrize("name", MODE_SENSITIVE)
 def test_operators_that_notice_a_dispatch_mode(name):
-    check(lambda: Stack(MODE_SENSITIVE[name]), (*SETTINGS, "none"))
+    is_native = name in ("matmul of one matrix", "products", "extremes", "determinant")
+    reason = None if is_native else "another course"
+    check(lambda: Stack(MODE_SENSITIVE[name]), (*SETTINGS, "none"), left_to_python=reason)
 
 
 def experts(block, hidden):

@@ -10,9 +10,11 @@ import torch
 from hazard_kit import (
     HIDDEN,
     HIDDEN_BYTES,
+    OVERWRITTEN,
     STEPS,
     Stack,
     assert_same,
+    backward,
     check,
     mean_square,
     raw_memory,
@@ -164,7 +166,7 @@ def test_anchor_overwritten_between_layers_at_every_step():
             by_operator(block.scale)
         return x
 
-    check(lambda: Stack(read_scale, through))
+    check(lambda: Stack(read_scale, through), left_to_python=OVERWRITTEN)
 
 
 def test_residual_stream_updated_in_place_between_layers():
@@ -177,44 +179,44 @@ def test_residual_stream_updated_in_place_between_layers():
     check(lambda: Stack(through=through))
 
 
-def equal_or_refused(make, **how):
-    """Whichever it is, the remedy that the error names must work, and so must the next run."""
-    plain, refused = train(make, **how), set()
+def check_refused(write, make, finish=lambda _: backward):
+    """``make`` and ``finish`` are given the write. It is refused, and nothing else is."""
+    check(lambda: make(id), POLICIES, finish=finish(id))
+    how = {"make": lambda: make(write), "finish": finish(write)}
     for policy in POLICIES:
-        try:
-            run = train(make, {"policy": policy}, **how)
-        except RebuildError as error:
-            assert "layer 'blocks." in str(error) and "policy='none'" in str(error)
-            refused.add(policy)
-        else:
-            assert_same(run, plain, policy)
-    assert_same(train(make, {"policy": "none"}, **how), plain)
-    print("REFUSED", sorted(refused))
-    return refused
+        with pytest.raises(RebuildError, match=r"layer 'blocks\..*policy='none'"):
+            train(options={"policy": policy}, **how)
+    assert_same(train(options={"policy": "none"}, **how), train(**how))
 
 
 @pytest.mark.parametrize("write", [by_operator, by_data, by_numpy])
 def test_anchor_overwritten_between_layers_from_a_later_step(write):
-    def through(model, x):
-        for block in model.blocks:
-            x = block(x)
-            if model.step >= 2:
-                write(block.scale)
-        return x
+    def make(write):
+        def through(model, x):
+            for block in model.blocks:
+                x = block(x)
+                if model.step >= 2:
+                    write(block.scale)
+            return x
 
-    equal_or_refused(lambda: Stack(read_scale, through))
+        return Stack(read_scale, through)
+
+    check_refused(write, make)
 
 
 @pytest.mark.parametrize("since", [0, 2])
 @pytest.mark.parametrize("target", ["scale", "up.weight"])
 @pytest.mark.parametrize("write", [by_data, by_numpy])
 def test_anchor_overwritten_before_backward(write, target, since):
-    def finish(model, loss):
-        if model.step >= since:
-            write(model.blocks[0].state_dict(keep_vars=True)[target])
-        loss.backward()
+    def finishing(write):
+        def finish(model, loss):
+            if model.step >= since:
+                write(model.blocks[0].state_dict(keep_vars=True)[target])
+            loss.backward()
 
-    equal_or_refused(lambda: Stack(read_scale), finish=finish)
+        return finish
+
+    check_refused(write, lambda _: Stack(read_scale), finishing)
 
 
 def test_reading_through_data_or_numpy_before_backward_is_harmless():
@@ -251,18 +253,22 @@ def test_hidden_write_to_a_value(write):
         write(hidden)
         return before + hidden.sin()
 
-    runs = check(lambda: Stack(odd))
+    is_unseen = write in (by_extension, by_thread)
+    runs = check(lambda: Stack(odd), left_to_python="behind the dispatcher" if is_unseen else None)
     reasons = {span["reason"] for span in runs["full"].plan.to_dict()["spans"]}
     assert any("foreign kernel" in why or "no dispatched write" in why for why in reasons)
 
 
 def test_extension_that_overwrites_an_anchor_is_never_silent():
-    def odd(block, hidden):
-        hidden = read_scale(block, hidden)
-        by_extension(block.scale)
-        return hidden
+    def make(write):
+        def odd(block, hidden):
+            hidden = read_scale(block, hidden)
+            write(block.scale)
+            return hidden
 
-    equal_or_refused(lambda: Stack(odd))
+        return Stack(odd)
+
+    check_refused(by_extension, make)
 
 
 @pytest.mark.parametrize("since", [0, 2])
