@@ -1,7 +1,7 @@
 """Price a layer's rebuild program: when its anchors are let go and its rebuilt values come and go.
 
-The result names buffers and moments rather than bytes and times, so it serves every identical
-layer at every shape.
+Invariant: the result names buffers and moments rather than bytes and times, so it serves every
+identical layer at every shape.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What a step is told before it runs, and what it reports afterwards. Both are plain data."""
+"""What a step is told before it runs, and what it reports afterwards.
+
+Invariant: both are plain data, and are all that passes between a step and its controller.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
 """What one observed step did, as plain data.
 
 Time is a counter: operator n runs at time n, and whatever is freed before the next one is freed at
-n + 0.5. Lifetimes are *natural*: they leave out what layers saved for backward, since that is the
+n + 0.5.
+
+Invariant: lifetimes are *natural*. They leave out what layers saved for backward, since that is the
 plan's to decide. So one trace, taken under any plan, predicts every other.
 """
 

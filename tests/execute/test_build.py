@@ -122,7 +122,8 @@ def test_a_failed_build_names_the_cause_and_the_remedy(start, variables, words):
 
 def test_python_never_compiles_and_native_fails_with_the_reason(start):
     script = (
-        "import os, pytest; from support import GPT; from recomp_plugin import ConfigError, attach\n"
+        "import os, pytest; from support import GPT\n"
+        "from recomp_plugin import ConfigError, attach\n"
         "attach(GPT(), engine='python'); assert not os.path.exists('cache'); model = GPT()\n"
         "with pytest.raises(ConfigError, match='the compiler failed'):\n"
         "    attach(model, engine='native')\n"
