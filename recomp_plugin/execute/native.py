@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from recomp_plugin import errors
-from recomp_plugin._torch.autograd import after_backward, saved_input_of
+from recomp_plugin._torch.autograd import (
+    after_backward,
+    innermost_hooks,
+    pop_hooks,
+    push_hooks,
+    saved_input_of,
+)
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import count_dispatch_modes, show_to_modes
@@ -81,10 +87,12 @@ class NativeEngine:
         recorder = extension.Recorder(
             tape.native, translated, name, call.chained, call.is_watched, on_write
         )
-        layer, outer = _NativeLayer(tape, recorder, extension), current.layer
+        layer, outer = _NativeLayer(), current.layer
+        layer.tape, layer.recorder, layer.extension = tape, recorder, extension
         try:
             try:
-                layer.hooks = Hooks(extension.pack, True, extension.unpack)
+                layer.below = innermost_hooks(True)
+                push_hooks(extension.pack, extension.unpack)
                 current.layer = layer
                 recorder.start()
                 called = time.perf_counter()
@@ -142,30 +150,37 @@ class NativeEngine:
 class _NativeLayer(ForeignCodeGuard):
     """Passes on to the extension's recorder what the patches notice."""
 
-    def __init__(self, tape: Tape, recorder: Any, extension: ModuleType) -> None:
-        self.tape = tape
-        self._extension = extension
-        self._recorder = recorder
+    recorder: Any
+    extension: ModuleType
+    # The saved-tensor hooks that were there before the extension's.
+    below: Any = None
+
+    @cached_property
+    def hooks(self) -> Hooks:  # type: ignore[override]
+        """Few layers ever switch them, so this is made when one does."""
+        return Hooks(self.extension.pack, self.extension.unpack, self.below, is_on=True)
 
     def set_function_depth(self, depth: int) -> None:
         self.function_depth = depth
-        self._recorder.set_function_depth(depth)
+        self.recorder.set_function_depth(depth)
 
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:
-        self._extension.unobserved(partial(super().expose, memory))
+        self.extension.unobserved(partial(super().expose, memory))
 
     def hold_while_saving(self, stack: ExitStack, count: int) -> None:
         super().hold_while_saving(stack, count)
-        self._recorder.call_after_saves(count, self.end_saving)
+        self.recorder.call_after_saves(count, self.end_saving)
 
     def end(self, outer: Any) -> tuple[bool, bool, str]:
         current.layer = outer
-        outcome: tuple[bool, bool, str] = self._recorder.stop()
+        outcome: tuple[bool, bool, str] = self.recorder.stop()
         if self._saving is not None:
             self.end_saving()
         if "hooks" in vars(self):
             self.hooks.close()
+        elif (innermost := innermost_hooks(True)) and innermost[0] is self.extension.pack:
+            pop_hooks()
         return outcome
 
 

@@ -1,9 +1,9 @@
 """Choose what to replay in one layer, with a minimum cut.
 
-For a threshold ρ, ``cut`` minimises ``cost(replayed operators) + ρ · bytes(kept)`` exactly, chains
-and anchors included. Choices are nested as ρ grows, so ``sweep`` finds every corner of the frontier
-by bisection (Eisner and Severance, 1976). Between two corners the best choice is a knapsack, which
-is left to mixing corners across layers.
+Invariant: for a threshold ρ, ``cut`` minimises ``cost(replayed operators) + ρ · bytes(kept)``
+exactly, chains and anchors included. Choices are nested as ρ grows, so ``sweep`` finds every corner
+of the frontier by bisection (Eisner and Severance, 1976). Between two corners the best choice is a
+knapsack, which is left to mixing corners across layers.
 """
 
 from __future__ import annotations

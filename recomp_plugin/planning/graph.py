@@ -1,7 +1,7 @@
 """One layer call as a graph of operators and values, free of sizes and times.
 
-Identical layers give equal graphs, so each is solved once. A ``Layer`` ties a graph to the
-buffers, costs and times of one call in a trace.
+Invariant: identical layers give equal graphs, so each is solved once. A ``Layer`` ties a graph to
+the buffers, costs and times of one call in a trace.
 
 A value that can wait in another form, as a mask can as bits, is two values joined by the step that
 restores it. The cut then weighs keeping it, storing it and recomputing it with no special case.

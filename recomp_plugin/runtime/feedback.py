@@ -56,7 +56,7 @@ class Overruns:
             return False
         if not prediction.planner.options.rules.recomputes:
             return False
-        predicted, limit = budget.predicted(prediction, statics), budget.total(statics)
+        predicted = budget.predicted(prediction, statics)
         # Sampling can miss the peak, but the level at which backward starts is always read.
         beside = (
             statics.fixed
@@ -77,8 +77,11 @@ class Overruns:
         before = max(self._recent) if context.plan.is_exact else self._recent[-1]
         self._recent.append(excess)
         excess = min(excess, before) if on_host else excess
+        if excess <= budget.unexplained + _HEAP_NOISE * on_host:
+            return False
+        limit = budget.total(statics)
         over = predicted + excess > limit or prediction.profile.excess + excess > budget.unexplained
-        if not over or excess <= budget.unexplained + _HEAP_NOISE * on_host:
+        if not over:
             return False
         budget.unexplained = excess
         self._notices.warn(

@@ -52,9 +52,10 @@ class Meter:
 
     def sample(self, *_: Any) -> None:
         if self.is_sparing:
-            if self._spent < _SPARING_SHARE * self._seconds:
-                self.level()
-        elif time.perf_counter() >= self._next_sample:
+            is_due = self._spent < _SPARING_SHARE * self._seconds
+        else:
+            is_due = time.perf_counter() >= self._next_sample
+        if is_due:
             self.level()
 
     def mark_lag(self) -> None:

@@ -10,7 +10,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from recomp_plugin._torch import patches
@@ -149,7 +148,7 @@ class Step:
         if executor is None:
             output = wrapper.original(*args, **kwargs)
         else:
-            call = LayerCall(
+            fields = (
                 key,
                 wrapper.original,
                 args,
@@ -164,7 +163,7 @@ class Step:
             )
             was_outgrown = result.outgrown
             self.tape.work.recording_seconds += time.perf_counter() - start
-            output = executor.run_layer(call, self.tape, result)
+            output = executor.run_layer(tuple.__new__(LayerCall, fields), self.tape, result)
             if result.outgrown and not was_outgrown:
                 self._outgrow()
 
@@ -208,20 +207,23 @@ class Step:
     def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
         start, meter, self.forwards.is_reached = time.perf_counter(), self.meter, False
         self.tape.end_forward()
-        self.result.bytes_at_backward = meter.level()
+        self.result.bytes_at_backward, hooks = meter.level(), []
         try:
-            with ExitStack() as stack:
-                if self._tracer is not None:
-                    stack.enter_context(self._tracer.backward(backward))
-                if self._is_unsure or self.plan.peak_call is None:
-                    for node in itertools.islice(backward.nodes(), _HEAD_NODES):
-                        if not hasattr(node, "variable"):
-                            stack.callback(node.register_hook(meter.sample).remove)
-                self.tape.work.recording_seconds += time.perf_counter() - start
+            head = backward.nodes() if self._is_unsure or self.plan.peak_call is None else ()
+            for node in itertools.islice(head, _HEAD_NODES):
+                if not hasattr(node, "variable"):
+                    hooks.append(node.register_hook(meter.sample))
+            self.tape.work.recording_seconds += time.perf_counter() - start
+            if self._tracer is None:
+                return run()
+            with self._tracer.backward(backward):
                 return run()
         except BaseException:
             self.close()
             raise
+        finally:
+            for hook in hooks if backward.keeps_graph else ():
+                hook.remove()
 
     @property
     def is_reached(self) -> bool:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
 
 from recomp_plugin._torch.autograd import innermost_hooks, pop_hooks, push_hooks
-
-_UNPACK = methodcaller("unpack")
 
 
 class Hooks:
@@ -19,15 +16,18 @@ class Hooks:
     __slots__ = ("_below", "_on", "_paused", "_wanted", "pack", "unpack")
 
     def __init__(
-        self, pack: Callable[[Tensor], Any], wanted: bool, unpack: Callable[[Any], Tensor] = _UNPACK
+        self,
+        pack: Callable[[Tensor], Any],
+        unpack: Callable[[Any], Tensor],
+        below: Any,
+        is_on: bool,
     ) -> None:
+        """``below`` is the hooks that were innermost before these."""
         self.pack: Callable[[Tensor], Any] | None = pack
-        self._below = innermost_hooks(True)
         self.unpack = unpack
+        self._below = below
         self._paused = False
-        self._on = self._wanted = wanted
-        if wanted:
-            push_hooks(pack, unpack)
+        self._on = self._wanted = is_on
 
     @property
     def are_innermost(self) -> bool:

@@ -12,11 +12,13 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from recomp_plugin._torch.autograd import innermost_hooks
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import LayerListener, current
 from recomp_plugin._torch.modes import Mode
@@ -33,6 +35,7 @@ from recomp_plugin.tape.storage import covers_storage, geometry_of, is_plain, pr
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Anchor, Blank, LayerRecord, Read, Recipe, Value
 
+_UNPACK = methodcaller("unpack")
 _NO_KWARGS: dict[str, Any] = {}
 
 
@@ -60,7 +63,8 @@ class Recorder(Packer, Mode):
     def begin(self) -> None:
         if not self.tape.in_forward:
             self.tape.begin_forward()
-        self.hooks = Hooks(self.pack, self.program.hooked[0] or not self._follows_hooks)
+        self.hooks = Hooks(self.pack, _UNPACK, innermost_hooks(True), is_on=False)
+        self.hooks.want(self.program.hooked[0] or not self._follows_hooks)
         current.layer = self
         self.start()
 

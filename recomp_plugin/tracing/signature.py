@@ -38,4 +38,5 @@ def signature_of(args: Any, kwargs: Any) -> Signature:
             # A jagged or data-dependent dimension is symbolic, and counts as none.
             dims += shape if type(count) is int else (n if type(n) is int else 1 for n in shape)
             sizes.append(count * item.itemsize)
-    return Signature(tuple(form), tuple(dims), tuple(sizes), sum(sizes))
+    # A named tuple's own constructor is a Python call, and this runs for every layer.
+    return tuple.__new__(Signature, (tuple(form), tuple(dims), tuple(sizes), sum(sizes)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from hazard_kit import Stack, mean_square, torch_state
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from recomp_plugin import attach
 from recomp_plugin._torch import composites, patches
@@ -16,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 def whole_state():
     kernels = [torch._C._dispatch_dump(f"aten::{name}") for name in composites.NOTICE_A_MODE]
-    return torch_state(), kernels, len(torch.optim.optimizer._global_optimizer_post_hooks)
+    return torch_state(), kernels, len(_global_optimizer_post_hooks)
 
 
 def noticing(_, hidden):

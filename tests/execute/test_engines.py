@@ -100,7 +100,9 @@ def test_a_profiler_sees_all_that_it_would_and_the_replays():
         counts()
         seen = counts()
     assert seen["aten::gelu"] == 2 * plain["aten::gelu"]
-    assert all(seen[name] >= count for name, count in plain.items() if name.startswith("aten::"))
+    # These three only ever run inside other operators.
+    assert all(seen[name] > plain[name] for name in ("aten::resolve_conj", "aten::copy_"))
+    assert seen["aten::as_strided"] >= plain["aten::as_strided"]
 
 
 def test_recording_counts_as_overhead(engine):

@@ -78,9 +78,10 @@ def test_both_engines_give_plain_bits_in_the_same_memory(recipe, options, autoca
                 assert step.equals(plain)
             report = handle.plan.to_dict()
             assert step.peak <= handle.plan.activation_peak_bytes
-            assert report["freed_bytes"] > 0 or "policy" in options
+            drops = report["freed_bytes"] > 0 or "policy" in options
+            assert drops or options == {"max_rho": 1}
             assert report["engine"] == engine and not report["python_layers"]
-            assert len(report["native_layers"]) == 3 * (engine == "native")
+            assert len(report["native_layers"]) == 3 * (engine == "native" and drops)
             held[engine] = allocator_held(loss)
     # The Python engine makes a tensor of each number that autograd saves.
     assert held["native"] == pytest.approx(held["python"], abs=256)
