@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import Measured
 from torch import nn
@@ -60,7 +60,8 @@ recipes = st.lists(
 options = st.sampled_from([{"max_rho": 1}, {"max_rho": 50}, {"policy": "full"}, {"policy": "sqrt"}])
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=80)
+# Shrinking a failure would take minutes.
+@settings(derandomize=True, deadline=None, database=None, max_examples=80, phases=[Phase.generate])
 @given(recipes, options, st.booleans())
 def test_both_engines_give_plain_bits_in_the_same_memory(recipe, options, autocasts):
     torch.manual_seed(0)
@@ -78,7 +79,7 @@ def test_both_engines_give_plain_bits_in_the_same_memory(recipe, options, autoca
                 assert step.equals(plain)
             report = handle.plan.to_dict()
             assert step.peak <= handle.plan.activation_peak_bytes
-            drops = report["freed_bytes"] > 0 or "policy" in options
+            drops = any(span["decision"] != "keep" for span in report["spans"])
             assert drops or options == {"max_rho": 1}
             assert report["engine"] == engine and not report["python_layers"]
             assert len(report["native_layers"]) == 3 * (engine == "native" and drops)
