@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from torch import nn
+from torch.jit import ScriptModule
 
 Named = list[tuple[str, nn.Module]]
 
@@ -22,6 +23,9 @@ HOST_TIES = ("_compiled_call_impl", "_trainer", "_fabric")
 
 
 def is_callable(module: nn.Module) -> bool:
+    """Whether it has a ``forward`` in Python, which can be wrapped."""
+    if isinstance(module, ScriptModule):
+        return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 

@@ -90,18 +90,16 @@ class NativeEngine:
         layer, outer = _NativeLayer(), current.layer
         layer.tape, layer.recorder, layer.extension = tape, recorder, extension
         try:
-            try:
-                layer.below = innermost_hooks(True)
-                push_hooks(extension.pack, extension.unpack)
-                current.layer = layer
-                recorder.start()
-                called = time.perf_counter()
-                output = call.forward(*call.args, **call.kwargs)
-                start += time.perf_counter() - called
-                if program.offers_output:
-                    recorder.hand_on(tensors_in(output))
-            finally:
-                departed, lost, obstacle = layer.end(outer)
+            layer.below = innermost_hooks(True)
+            push_hooks(extension.pack, extension.unpack)
+            current.layer = layer
+            recorder.start()
+            called = time.perf_counter()
+            output = call.forward(*call.args, **call.kwargs)
+            start += time.perf_counter() - called
+            if program.offers_output:
+                recorder.hand_on(tensors_in(output))
+            departed, lost, obstacle = layer.end(outer)
         except BaseException:  # An interrupt may have cut the ending itself short.
             layer.end(outer)
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ _TASKS = (
     "TOKEN_CLASSIFICATION",
 )
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_MOST_LAYERS, _LARGEST_SIZE = 1000, 1 << 24
+_COUNTS_LAYERS = re.compile(r"(^|_)(n|num|encoder|decoder)_(\w+_)?layers?$")
+_IS_SIZE = re.compile(r"(hidden|intermediate|vocab)_size$|_(embd|heads?|dim|experts)$|^d_")
 _SOURCES = "Give a hub name such as openai-community/gpt2, a model's folder or a config.json."
 
 
@@ -100,6 +104,7 @@ def _load_config(source: str) -> Any:
     if is_local:
         file = path / "config.json" if path.is_dir() else path
         settings = _read_file(file, transformers.CONFIG_MAPPING)
+        _check_limits(settings, source)
     elif source[:1] in "/.~" or source.endswith(".json") or source.count("/") > 1:
         raise ConfigError(f"{source!r} does not exist. {_SOURCES}")
     try:
@@ -123,12 +128,31 @@ def _load_config(source: str) -> Any:
     return config
 
 
+def _check_limits(settings: Any, source: str, name: str = "") -> None:
+    """Before transformers reads the config, since it makes lists as long as these numbers."""
+    if isinstance(settings, dict) and (not name or name.endswith("_config")):
+        for key, item in settings.items():
+            _check_limits(item, source, key)
+    most = (
+        _MOST_LAYERS
+        if _COUNTS_LAYERS.search(name)
+        else _LARGEST_SIZE
+        if _IS_SIZE.search(name)
+        else None
+    )
+    if most is not None and isinstance(settings, int) and settings > most:
+        raise ConfigError(
+            f"The config of {source!r} has {name}={settings}, and recomp plan takes {most} at "
+            "most. Use recomp estimate for a larger model."
+        )
+
+
 def _read_file(file: Path, known: Any) -> Any:
     try:
         settings = json.loads(file.read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read {str(file)!r}: {error.strerror}. {_SOURCES}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{str(file)!r} is not valid JSON: {_cause(error)}.") from error
     kind = settings.get("model_type") if isinstance(settings, dict) else None
     if not isinstance(kind, str):

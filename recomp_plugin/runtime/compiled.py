@@ -42,10 +42,19 @@ _FORMS, _SHAPES, _PLANS = 8, 4, 32
 class CompiledPlans:
     """Notices that a model is compiled, and keeps each layer's level."""
 
-    def __init__(self, controller: Controller, wrappers: list[Wrapper], paths: list[str]) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        wrappers: list[Wrapper],
+        paths: list[str],
+        outermost: nn.Module,
+    ) -> None:
         """``paths`` are the layers' names within the model."""
         self._controller = controller
         self._layers = {wrapper.name: wrapper for wrapper in wrappers if wrapper.is_layer}
+        # The model, and what a host has put around it.
+        inside = set(controller.model.modules())
+        self._around = [controller.model, *(m for m in outermost.modules() if m not in inside)]
         self._modules = {wrapper.module for wrapper in self._layers.values()}
         self._has_compiled_entry = any(
             compiler.is_compiled_function(wrapper.original)
@@ -86,7 +95,7 @@ class CompiledPlans:
         if not self._seen:
             model = self._controller.model
             found = compiler.compiled_among(
-                [model, *[table.get(key) for table, key in self._sites]]
+                [*self._around, *[table.get(key) for table, key in self._sites]]
             )
             # No wrapper runs if compiled code takes in the whole model.
             self.runs_unseen = compiler.is_compiled_function(vars(model).get("training_step")) or (

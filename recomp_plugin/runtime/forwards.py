@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin._torch.tensors import tensors_in
+
+_KEY = "recomp_plugin"
 
 
 class _Token:
@@ -43,7 +46,8 @@ class Forwards:
 
     @property
     def lost_first(self) -> bool:
-        is_freed = bool(self._tokens) and self._tokens[0]() is None
+        # With no token at all, an interrupt has cut opening or closing short.
+        is_freed = not self._tokens or self._tokens[0]() is None
         return is_freed or (self.unhooked is not None and self.running is None)
 
     def begin(self, is_unseen: bool) -> None:
@@ -62,10 +66,15 @@ class Forwards:
             node = tensor.grad_fn
             if node is not None and token is not None:
                 node.register_prehook(token)
+                node.metadata[_KEY] = id(self)
                 if also is not None:
                     node.register_prehook(also)
                 self.is_hooked = True
         return tensors
+
+    def are_behind(self, backward: BackwardPass) -> bool:
+        """Whether the pass's graph holds a hooked output. This may walk all of it."""
+        return any(node.metadata.get(_KEY) == id(self) for node in backward.nodes())
 
     def _freed(self, _: Any) -> None:
         if self._on_all_freed is not None and all(token() is None for token in self._tokens):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from recomp_plugin.config import Options
@@ -43,7 +44,13 @@ class Handle:
         """
         if not isinstance(model, nn.Module):
             raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        parallel = Parallelism(model if outermost is None else outermost, options, every_rank)
+        if isinstance(model, ScriptModule):
+            raise ConfigError(
+                "The model is TorchScript, whose layers run without Python and cannot be wrapped. "
+                "Attach to the module that it was made from."
+            )
+        outermost = model if outermost is None else outermost
+        parallel = Parallelism(outermost, options, every_rank)
         named = [] if callable(optimizers) else list(optimizers)
         try:
             layers = parallel.fit_layers(model, find_layers(model, options.selectors))
@@ -66,7 +73,7 @@ class Handle:
         self._reporter.on_step = on_step
         if log is not None:
             self._reporter.on_step = lambda metrics: log(dict(metrics), step=updates.count())
-        self._session = Session(controller, layers)
+        self._session = Session(controller, layers, outermost)
 
     @property
     def plan(self) -> Plan | ProvisionalPlan:

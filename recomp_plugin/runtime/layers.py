@@ -64,16 +64,17 @@ def _repeated(module: nn.Module, prefix: str, hints: set[str]) -> Iterator[tuple
     for _, child in children:
         if _is_block(child) and _matrices(child) >= (not is_list):
             kinds[type(child)].append(child)
+    blocks = {
+        child: len(peers)
+        for peers in kinds.values()
+        if not _are_stages(peers, is_list)
+        for child in peers
+    }
     for name, child in children:
-        peers = kinds.get(type(child), [])
         # A ModuleList is looped over, even if its blocks are unlike, or one that shares weights.
         looped = isinstance(module, nn.ModuleList) and (len(kinds) > 1 or _matrices(child) > 1)
         hinted = type(child).__name__ in hints and _matrices(child) > 1
-        if (
-            child in peers
-            and (len(peers) > 1 or looped or hinted)
-            and not _are_stages(peers, is_list)
-        ):
+        if child in blocks and (blocks[child] > 1 or looped or hinted):
             yield name, child
         else:
             yield from _repeated(child, name, hints)

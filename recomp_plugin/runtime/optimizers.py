@@ -30,6 +30,9 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 
 
 def _bytes(tensor: Tensor) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # Such as quantised state, with its codes and scales.
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return sum(_bytes(part) for part in parts if isinstance(part, Tensor))
     if tensor.is_sparse:
         return sum(part.nbytes for part in sparse_parts(tensor))
     return tensor.numel() * tensor.itemsize

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from torch import nn
+
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
@@ -27,8 +29,8 @@ from recomp_plugin.tracing.signature import signature_of
 
 
 class Session:
-    def __init__(self, controller: Controller, layers: Named) -> None:
-        """With no ``layers``, the whole model is one."""
+    def __init__(self, controller: Controller, layers: Named, outermost: nn.Module) -> None:
+        """With no ``layers``, the whole model is one. ``outermost`` is the model or its wrapper."""
         self._step: Step | None = None
         self._context: StepContext | None = None
         self._controller = controller
@@ -42,7 +44,9 @@ class Session:
             *(Wrapper(module, name, True, self) for name, module in wrapped),
             *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),
         ]
-        self._compiled = CompiledPlans(controller, self._wrappers, [name for name, _ in layers])
+        self._compiled = CompiledPlans(
+            controller, self._wrappers, [name for name, _ in layers], outermost
+        )
         self._listener = weakref.ref(self, _stop_listening)
         backward_listeners.append(self._listener)
 
@@ -72,7 +76,9 @@ class Session:
             self._abandon_scope(depth)
             raise
         finally:
-            self._exit_scope(depth)
+            self._depth = depth
+            if not depth and self._step is not None:
+                self._step.end_forward()
 
     def _enter_scope(self) -> None:
         if not self._depth:
@@ -83,11 +89,6 @@ class Session:
         """A traceback keeps the half-built graph alive, and the next forward would join it."""
         if not depth and self._step is not None and self._step.forwards.in_first:
             self._step.close()
-
-    def _exit_scope(self, depth: int) -> None:
-        self._depth = depth
-        if not depth and self._step is not None:
-            self._step.end_forward()
 
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         # Inside a layer, its recorder sees the writes.
@@ -136,9 +137,10 @@ class Session:
             self._abandon_scope(depth)
             raise
         finally:
-            self._model_depth, self._in_layer = model_depth, False
-            if self._depth != depth:
-                self._exit_scope(depth)
+            # No call comes before these, so no interrupt can.
+            self._model_depth, self._in_layer, self._depth = model_depth, False, depth
+            if not depth and self._step is not None:
+                self._step.end_forward()
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step
@@ -175,11 +177,17 @@ class Session:
         # A layer's own call of autograd.grad is part of its forward.
         if step is None or context is None or not step.is_open or self._in_layer:
             return run()
+        # Another thread may be training another model.
+        if self._thread != threading.get_ident() and not step.forwards.are_behind(backward):
+            return run()
         context.gradients_at_backward = self._controller.statics.gradients_present()
         gradients = step.run_backward(backward, run)
         if step.is_reached and backward.is_last and not self._model_depth:
+            try:
+                result = step.finish()
+            finally:
+                step.close()
             self._step = None
-            result = step.finish()
             if context.is_compiled:
                 self._compiled.review(context)
             self._controller.learn(context, result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import ChainMap
 from collections.abc import Container, Sequence
 from operator import attrgetter
@@ -29,8 +30,9 @@ class Statics:
         self, model: nn.Module, optimizers: Sequence[Optimizer], parallel: Parallelism
     ) -> None:
         self._model = model
-        self._given = list(optimizers)
-        self._optimizers = optimizers = [_local_optimizer(optimizer) for optimizer in optimizers]
+        self._given = list(map(weakref.ref, optimizers))
+        stamp = _state_stamp(optimizers)
+        optimizers = list(map(_local_optimizer, optimizers))
         self._parallel = parallel
         parallel.inspect()
         self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
@@ -40,7 +42,7 @@ class Statics:
         self.device = device_for(where)
         self._gradient_sizes = [bytes_on(where, [p]) for p in self._trainable]
         self.form = self._form()
-        self._stamp = self._state_stamp(), parallel.stamp()
+        self._stamp = stamp, parallel.stamp()
 
         self.weights = bytes_on(where, [*self._parameters, *model.buffers()])
         self.gradients = sum(self._gradient_sizes)
@@ -62,13 +64,10 @@ class Statics:
         trainable = hash(tuple(map(_REQUIRES_GRAD, self._parameters)))
         return trainable, *[(p.device, p.dtype) for p in first]
 
-    def _state_stamp(self) -> list[tuple[int, int]]:
-        return [(len(o.state), len(o.param_groups)) for o in self._optimizers]
-
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (
-            list(optimizers) != self._given
-            or (self._state_stamp(), self._parallel.stamp(at_step=True)) != self._stamp
+            list(map(weakref.ref, optimizers)) != self._given
+            or (_state_stamp(optimizers), self._parallel.stamp(at_step=True)) != self._stamp
             or self._form() != self.form
         )
 
@@ -91,6 +90,10 @@ class Statics:
         own: dict[int, Any] = {id(storage): None for storage in storages if storage is not None}
         # A live view, since FSDP2 makes its storages during the first step.
         return ChainMap(own, GATHERED) if self._parallel.regathers_weights else own
+
+
+def _state_stamp(optimizers: Sequence[Optimizer]) -> list[tuple[int, int]]:
+    return [(len(o.state), len(o.param_groups)) for o in map(_local_optimizer, optimizers)]
 
 
 def _local_optimizer(optimizer: Optimizer) -> Optimizer:

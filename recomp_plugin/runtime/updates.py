@@ -19,14 +19,15 @@ class Updates:
         self._model = model
         self._list_named = list_named
         self._named = list(list_named())
-        # The optimizers that have been seen to update this model, and the others.
-        self._seen: list[Optimizer] = []
+        # The optimizers that have been seen to update this model, and the others. None is kept
+        # alive: the state of one that the user has discarded must be freed.
+        self._seen: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updated = False
         self._clears_late: bool | None = None
         # Updates are counted on the first optimizer that trains the model.
-        self._counted: Optimizer | None = None
-        self._counted_state: object = None
+        self._counted: Callable[[], Optimizer | None] = lambda: None
+        self._counted_state = 0
         self._count = 0
         # The hook is global, so it must not keep a forgotten model alive.
         note_update = weakref.WeakMethod(self._note_update)
@@ -54,9 +55,10 @@ class Updates:
             if not self._trains_model(optimizer):
                 self._strangers.add(optimizer)
                 return
-            self._seen.append(optimizer)
-        self._counted = self._counted or optimizer
-        self._count += optimizer is self._counted
+            self._seen[optimizer] = None
+        if self._counted() is None:
+            self._counted = weakref.ref(optimizer)
+        self._count += optimizer is self._counted()
         self._updated = True
 
     def count(self) -> int:
@@ -65,11 +67,10 @@ class Updates:
         Some trackers drop whatever is logged at an earlier step than the last, so this must never
         run ahead of the user's count, whether of updates or batches, from zero or from one.
         """
-        counted = self._counted or next(filter(self._trains_model, self.optimizers()), None)
-        self._counted = counted
+        counted = self._counted() or next(filter(self._trains_model, self.optimizers()), None)
         # Loading a checkpoint replaces the state. Only then is it read, as that can wait.
-        if counted is not None and counted.state is not self._counted_state:
-            self._counted_state = counted.state
+        if counted is not None and id(counted.state) != self._counted_state:
+            self._counted, self._counted_state = weakref.ref(counted), id(counted.state)
             steps = [int(entry["step"]) for entry in counted.state.values() if "step" in entry]
             self._count = max(steps, default=self._count)
         return self._count

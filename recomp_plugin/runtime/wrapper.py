@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -36,10 +37,17 @@ class Wrapper(StandIn):
         # What the compiler replays in this layer. Dynamo guards on it, so a change compiles again.
         self.level = NONE
         super().__init__(module, "forward", None)
+        self._function = None if self.was_own else type(module).forward
+        # A shallow copy would otherwise share this wrapper, and so run as the original.
+        self._state = StandIn(module, "__getstate__", _without_stand_ins)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return run_tagged(self.level, self.original, args, kwargs)
+        if self._function is not None and self._function is not type(self.module).forward:
+            # The module's class, or that class's forward, has been replaced since.
+            self._function = type(self.module).forward
+            self.original = types.MethodType(self._function, self.module)
         if self.owner is None:
             return self.original(*args, **kwargs)
         if compiler.get_callback() not in (None, False):
@@ -60,7 +68,20 @@ class Wrapper(StandIn):
 
     def remove(self) -> None:
         self.owner, self.level = None, NONE
+        self._state.remove()
         super().remove()
+
+
+def _without_stand_ins(get_state: Callable[[], Any]) -> Any:
+    state = get_state()
+    if isinstance(state, dict):
+        state = dict(state)
+        for name in ("forward", "__getstate__"):
+            while isinstance(top := state.get(name), StandIn):
+                del state[name]
+                if top.was_own:
+                    state[name] = top.original
+    return state
 
 
 class _Detour(Wrapper):

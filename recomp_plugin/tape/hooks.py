@@ -50,6 +50,7 @@ class Hooks:
         self.want(self._wanted)
 
     def close(self) -> None:
-        if self._on:
+        # An interrupt can come between a push or a pop and the note of it.
+        if self.pack is not None and self.are_innermost:
             pop_hooks()
         self._on, self._paused, self.pack = False, True, None

@@ -82,8 +82,10 @@ class Recorder(Packer, Mode):
         try:
             self.begin()
             result = forward(*args, **kwargs)
-        finally:
             self.end(outer)
+        except BaseException:  # An interrupt may have cut the ending itself short.
+            self.end(outer)
+            raise
         if self._path and self.position != len(self._path):
             self.departed = True
         if self.program.offers_output:

@@ -107,3 +107,12 @@ def test_mistakes_are_named(tmp_path):
         SelectiveRecomputeCallback("most")
     with pytest.raises(ConfigError, match="attach"):
         SelectiveRecomputeCallback().on_train_begin(None, None, None)
+
+
+@pytest.mark.slow
+def test_a_trainer_that_compiles_the_model_itself(tmp_path):
+    arguments = {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_steps": 2}
+    callback = SelectiveRecomputeCallback(policy="full")
+    plain = with_trainer(tmp_path, **arguments)
+    assert_same(with_trainer(tmp_path, [callback], **arguments), plain)
+    assert callback.plan.engine == "compiler" and callback.metrics["recompute/freed_mib"] > 0

@@ -1,0 +1,130 @@
+"""Unusual programs that plain training runs."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from engines import attach
+from hazard_kit import Block, Stack, batch, check, mean_square
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from recomp_plugin import ConfigError
+
+
+class Halved(Block):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+def swap_classes(model):
+    for block in model.blocks:
+        block.__class__ = Halved
+
+
+def replace_forward(model):
+    type(model.blocks[0]).forward = lambda block, x: Block.forward(block, x).tanh()
+
+
+def add_a_shallow_copy(model):
+    twin = copy.copy(model.blocks[0])
+    twin.odd = lambda _, hidden: hidden / 2
+    model.through = lambda model, x: twin(nn.Sequential(*model.blocks)(x))
+
+
+@pytest.mark.parametrize("change", [swap_classes, replace_forward, add_a_shallow_copy])
+def test_what_forward_means_changes_after_attach(change):
+    def loss(model, step):
+        if step == 2:
+            change(model)
+        return mean_square(model, step)
+
+    check(lambda: Stack(block=type("Own", (Block,), {})), ("selective", "full"), loss=loss)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_parts():
+    def make():
+        model = Stack(lambda block, h: block.act(h), act=lambda: torch.jit.script(nn.Softsign()))
+        model.stem = torch.jit.script(model.stem)
+        return model
+
+    # Two plain runs differ while TorchScript's optimiser warms up.
+    with torch.jit.optimized_execution(False):
+        check(make, ("selective", "full"))
+    with pytest.raises(ConfigError, match=r"TorchScript.*made from"):
+        attach(torch.jit.script(nn.Linear(2, 2)))
+
+
+def test_a_loss_in_checkpointed_chunks_and_batched_gradients():
+    def chunk_loss(logits):
+        return F.cross_entropy(logits, torch.arange(len(logits)) % 16, reduction="none")
+
+    def through(model, x):
+        first, second = nn.Sequential(*model.blocks)(x).flatten(0, 1).chunk(2)
+        return torch.cat([checkpoint(chunk_loss, first, use_reentrant=False), chunk_loss(second)])
+
+    def loss(model, step):
+        losses, weight = model(batch(step)), model.blocks[-1].down.bias
+        rows = torch.eye(len(losses))[-3:]
+        (each,) = torch.autograd.grad(
+            losses[64:], weight, rows[:, 64:], True, is_grads_batched=True
+        )
+        return losses.mean() * each.abs().sum()
+
+    check(lambda: Stack(through=through), ("full", "budget"), loss=loss)
+
+
+def test_another_thread_trains_another_model_in_mid_step():
+    def train_other():
+        thread = threading.Thread(target=lambda: other(batch(0)).sum().backward())
+        thread.start()
+        thread.join()
+
+    def through(model, x):
+        for block in model.blocks:
+            x = block(x)
+            train_other()
+        x.register_hook(lambda _: train_other())
+        return x
+
+    def finish(_, loss):
+        train_other()
+        loss.backward()
+
+    other = nn.Linear(16, 1)
+    runs = check(lambda: Stack(through=through), finish=finish)
+    alone = check(Stack, ("selective",))
+    assert (
+        runs["selective"].plan.activation_peak_bytes
+        == alone["selective"].plan.activation_peak_bytes
+    )
+
+
+def test_backward_on_another_thread_ends_the_step():
+    model = Stack()
+    with attach(model) as handle:
+        thread = threading.Thread(target=mean_square(model, 0).backward)
+        thread.start()
+        thread.join()
+        assert handle.metrics["recompute/freed_mib"] > 0
+
+
+def test_a_discarded_optimizer_is_freed_and_no_longer_counted():
+    model, optimizers, peaks = Stack(), [], []
+    with attach(model) as handle:
+        for _ in range(3):
+            optimizer = torch.optim.AdamW(model.parameters())
+            optimizers.append(weakref.ref(optimizer))
+            gc.collect()
+            for step in range(3):
+                optimizer.zero_grad()
+                mean_square(model, step).backward()
+                optimizer.step()
+            peaks.append(handle.metrics["recompute/predicted_peak_mib"])
+        assert [reference() for reference in optimizers] == [None, None, optimizer]
+    assert len(set(peaks)) == 1
