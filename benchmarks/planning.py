@@ -49,7 +49,7 @@ def _timed_planning() -> Iterator[list[float]]:
         seconds.append(time.perf_counter() - start)
         return found
 
-    PlanCache.plan = plan  # type: ignore[method-assign]
+    PlanCache.plan = plan  # type: ignore[assignment, method-assign]
     try:
         yield seconds
     finally:

@@ -66,7 +66,7 @@ class Forwards:
             node = tensor.grad_fn
             if node is not None and token is not None:
                 node.register_prehook(token)
-                node.metadata[_KEY] = id(self)
+                node.metadata[_KEY] = id(self)  # type: ignore[index]
                 if also is not None:
                     node.register_prehook(also)
                 self.is_hooked = True
