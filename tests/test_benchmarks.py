@@ -195,3 +195,22 @@ def test_each_compiled_peer_gets_its_own_budget(tmp_path):
     rows = run_command(tmp_path, *argv, "--sequence", "512")
     peaks = [rows[name]["peak_bytes"] for name in ("compile-0.1", "compile-0.5", "plain")]
     assert peaks[0] < peaks[1] < peaks[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "millions", "layers"),
+    [
+        ("llama-1b", 1236, 16),
+        ("llama-8b-lora", 8072, 32),
+        ("qwen-0.6b", 596, 28),
+        ("qwen-moe", 2275, 12),
+        ("gpt2-medium", 355, 24),
+        ("bert-base", 109, 12),
+        ("vit-large", 303, 24),
+        ("resnet50-224", 24, 16),
+    ],
+)
+def test_the_gpu_workloads_have_their_real_sizes(name, millions, layers):
+    workload = build(name, device="meta")
+    assert round(sum(p.numel() for p in workload.model.parameters()) / 1e6) == millions
+    assert len(workload.layers) == layers

@@ -12,7 +12,7 @@ from recomp_plugin.devices.base import Device, Memory, Work
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.cuda import Cuda
 
-__all__ = ["CPU", "DEVICES", "Device", "Memory", "Work", "device_for"]
+__all__ = ["CPU", "DEVICES", "Device", "Memory", "Work", "device_for", "likely_device"]
 
 # By torch's name for the kind. Any other kind is an ``Accelerator``.
 DEVICES: dict[str, Callable[[torch.device], Device]] = {
@@ -28,3 +28,8 @@ def device_for(device: torch.device) -> Device:
 
 
 CPU = device_for(torch.device("cpu"))
+
+
+def likely_device() -> Device:
+    """For code that has no tensor to go by."""
+    return device_for(torch.device("cuda")) if torch.cuda.is_initialized() else CPU

@@ -26,7 +26,7 @@ from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_fake_tensors, under_functorch
 from recomp_plugin._torch.tensors import tensors_in
-from recomp_plugin.devices import device_for
+from recomp_plugin.devices import likely_device
 from recomp_plugin.execute.executor import LayerCall
 from recomp_plugin.planning.levels import LEVELS, NONE, level_replays
 from recomp_plugin.planning.program import DROP_ALL, Action
@@ -135,9 +135,7 @@ class _RecorderAtLevel(Recorder):
     """Drops what the partitioner would have been told to."""
 
     def __init__(self, level: str) -> None:
-        is_cuda = torch.cuda.is_initialized()
-        tape = Tape(device_for(torch.device("cuda" if is_cuda else "cpu")))
-        super().__init__(tape, LayerRecord("a compiled layer"), DROP_ALL)
+        super().__init__(Tape(likely_device()), LayerRecord("a compiled layer"), DROP_ALL)
         self._policy = _Policy(level)
 
     def _record(self, op: Operator, action: Action, args: Any, kwargs: Any) -> Any:
