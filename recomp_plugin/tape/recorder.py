@@ -288,6 +288,7 @@ class Recorder(Packer, Mode):
 def can_overwrite(first: Any, result: Tensor) -> bool:
     return (
         isinstance(first, Tensor)
+        and first.device == result.device
         and geometry_of(first) == geometry_of(result)
         and first.untyped_storage().nbytes() == result.untyped_storage().nbytes()
     )

@@ -6,6 +6,7 @@ the new, as in plain training. That holds across engines: a write in one reaches
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -95,6 +96,8 @@ class Tape:
         self.exposed: dict[int, weakref.ref[UntypedStorage]] = {}
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self.in_forward = False
+        # Backward can run on several threads, such as one for each device.
+        self._rebuilding = threading.RLock()
         self._retained: list[weakref.ref[Value]] = []
         self._retained_layer: LayerRecord | None = None
 
@@ -200,14 +203,16 @@ class Tape:
 
     def fetch(self, value: Value, node: int) -> Tensor:
         """Rebuild ``value`` for the node that saved it; the caller has turned autograd off."""
-        retained = self._retain_for(value.layer) if graph_is_retained() else None
-        start = time.perf_counter()
-        rebuild(value, node, retained, self.run)
-        if value.layer.is_watched and self.watcher is not None:
-            self.watcher()
-        self.work.rebuilding_seconds += time.perf_counter() - start
-        assert value.data is not None
-        return value.data
+        with self._rebuilding:
+            if value.data is None:
+                retained = self._retain_for(value.layer) if graph_is_retained() else None
+                start = time.perf_counter()
+                rebuild(value, node, retained, self.run)
+                if value.layer.is_watched and self.watcher is not None:
+                    self.watcher()
+                self.work.rebuilding_seconds += time.perf_counter() - start
+            assert value.data is not None
+            return value.data
 
     def _retain_for(self, layer: LayerRecord) -> list[weakref.ref[Value]]:
         """Under ``retain_graph`` nothing is released, so hold one layer's rebuilds at a time."""
@@ -219,8 +224,9 @@ class Tape:
         return self._retained
 
     def _clear_retained(self) -> None:
-        clear_retained(self._retained)
-        self._retained_layer = None
+        with self._rebuilding:
+            clear_retained(self._retained)
+            self._retained_layer = None
 
 
 def _gone() -> None:

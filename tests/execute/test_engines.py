@@ -10,6 +10,8 @@ from torch import nn
 
 from benchmarks.workloads import build
 from recomp_plugin import ConfigError, attach
+from recomp_plugin.tape.recorder import can_overwrite
+from recomp_plugin.tape.tape import Tape
 
 
 def python_calls(step):
@@ -34,6 +36,11 @@ def test_a_planned_step_adds_at_most_forty_python_calls_a_layer(name, options):
         added = python_calls(workload.step) - plain
         assert len(handle.plan.to_dict()["native_layers"]) == len(workload.layers)
     assert 0 < added <= 40 * len(workload.layers)
+
+
+def test_a_scalar_on_another_device_is_never_overwritten_by_a_rebuild():
+    assert can_overwrite(torch.ones(()), torch.ones(()))
+    assert not can_overwrite(torch.ones(()), torch.ones((), device="meta"))
 
 
 def test_an_unknown_engine_is_refused():
@@ -123,3 +130,30 @@ def test_autocast_always_calls_an_operator_again():
         assert not any(
             torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(n, key) for n in cast
         )
+
+
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+        self.register_buffer("shift", torch.ones(4))
+        self.writes = False
+
+    def forward(self, x):
+        result = (x * self.weight + self.shift).sin()
+        if self.writes:
+            self.shift.add_(1)
+        return result
+
+
+def test_a_failure_to_copy_an_anchor_is_raised_in_forward(monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    model, x = nn.Sequential(Overwriting(), Overwriting()), torch.ones(4)
+    with attach(model, policy="full", engine="native"):
+        model(x).sum().backward()
+        outstanding, model[0].writes = model(x), True
+        monkeypatch.setattr(Tape, "protect_anchors", exhausted)
+        with pytest.raises(MemoryError), torch.no_grad():
+            model(outstanding)

@@ -67,14 +67,14 @@ class Capture {
 
   void finish(const std::shared_ptr<Recipe>& recipe, Arguments results) {
     const Operator& op = *recipe->op;
-    bool is_cpu = true;
+    std::optional<bool> is_cpu;
     for (size_t index = 0; index < results.size(); ++index) {
       if (is_given(results[index]) && is_plain(results[index].toTensor())) {
         drop(recipe, index, results[index].toTensor());
-        is_cpu = results[index].toTensor().is_cpu();
+        is_cpu = is_cpu.value_or(results[index].toTensor().is_cpu());
       }
     }
-    recipe->settings = Settings(is_cpu, op.heavy);
+    recipe->settings = Settings(is_cpu.value_or(true), op.heavy);
     const Input* first = recipe->inputs.empty() ? nullptr : &recipe->inputs[0];
     if (first && first->value && first->argument == 0 && first->member < 0) {
       recipe->can_overwrite = op.in_place || (op.twin && takes_place_of(results[0], *first));
@@ -111,8 +111,8 @@ class Capture {
 
   static bool takes_place_of(const c10::IValue& result, const Input& input) {
     const at::Tensor& tensor = result.toTensor();
-    return is_plain(tensor) && Geometry(tensor) == input.geometry &&
-           tensor.storage().nbytes() == input.value->bytes;
+    return is_plain(tensor) && tensor.device() == input.device &&
+           Geometry(tensor) == input.geometry && tensor.storage().nbytes() == input.value->bytes;
   }
 
   // `copies` loses a bit for each tensor that is read. Returns whether the call can be replayed.

@@ -84,7 +84,7 @@ PYBIND11_MODULE(recomp_native, module) {
       .def(py::init<std::shared_ptr<Tape>, std::shared_ptr<Program>, std::string, bool, bool,
                     py::object>())
       .def("start", &Recorder::begin)
-      .def("stop", &Recorder::end)
+      .def("stop", torch::wrap_pybind_function([](Recorder& recorder) { return recorder.end(); }))
       .def("hand_on", &Recorder::hand_on)
       .def("set_function_depth", &Recorder::set_function_depth)
       .def("call_after_saves", &Recorder::call_after_saves);
@@ -92,5 +92,8 @@ PYBIND11_MODULE(recomp_native, module) {
   py::class_<WriteGuard>(module, "WriteGuard", py::module_local())
       .def(py::init<py::object>())
       .def("start", [](WriteGuard& guard) { guard.start(); })
-      .def("stop", [](WriteGuard& guard) { guard.stop(); });
+      .def("stop", [](WriteGuard& guard) {
+        guard.stop();
+        guard.raise_failure();
+      });
 }

@@ -33,6 +33,11 @@ class Observer {
     }
   }
 
+  // Raises, once, what kept anchors from being copied before a write.
+  void raise_failure() {
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
   template <typename Kind>
   static Kind* innermost() {
     for (Observer* observer = innermost_; observer; observer = observer->outer_) {
@@ -52,6 +57,16 @@ class Observer {
     return true;
   }
   static void resume_calls() { at::reenableCallback(callback_); }
+  // The write will go ahead whatever happens, so a failure to prepare for it has to be raised
+  // later.
+  template <typename Prepare>
+  void before_write(Prepare&& prepare) {
+    try {
+      prepare();
+    } catch (...) {
+      if (!failure_) failure_ = std::current_exception();
+    }
+  }
   // `before` or `after` has thrown.
   virtual void note_failure(const char*) {}
 
@@ -90,6 +105,7 @@ class Observer {
   static inline thread_local at::CallbackHandle callback_ = 0;
   Observer* outer_ = nullptr;
   bool is_started_ = false;
+  std::exception_ptr failure_;
 };
 
 // Records nothing, and tells Python of each storage that is about to be written.
@@ -110,7 +126,7 @@ class WriteGuard : public Observer {
     if (!op->writes) return;
     op->each_written(arguments, [&](const Storage& storage) {
       py::gil_scoped_acquire gil;
-      on_write_(storage);
+      before_write([&] { on_write_(storage); });
     });
   }
 

@@ -49,6 +49,7 @@ class Recorder : public Observer {
     after_saves_ = py::object();
     tape_->recording_thread.reset();
     tape_->forget_dead_values();
+    raise_failure();
     return {cursor_.has_departed(), cursor_.is_lost(), obstacle_};
   }
 
@@ -107,8 +108,7 @@ class Recorder : public Observer {
       return;
     }
     const Operator* op = operator_of(call);
-    // A layer's own call of autograd.grad is not recorded.
-    if (!op || torch::autograd::get_current_graph_task_id() != -1) return;
+    if (!op) return;
     if (op->only_views && !op->is_composite) {
       open_.call = &call;
       open_.op = op;
@@ -130,9 +130,11 @@ class Recorder : public Observer {
     open_.node = at::sequence_number::peek();
     open_.is_opaque = !is_usual || op->foreign;
     if (after_saves_ && !op->only_views) end_saving();
-    // Torch hides some work from dispatch modes, and so from traces, such as making a constant.
+    // Traces leave out a layer's own backward, and work that torch hides, such as making a
+    // constant.
     const bool is_on_path = !(op->foreign || op->only_views || op->reshapes || function_depth_ ||
-                              local.excluded_.has(DispatchKey::Python));
+                              local.excluded_.has(DispatchKey::Python) ||
+                              torch::autograd::get_current_graph_task_id() != -1);
     if (is_on_path && !is_usual) {
       obstacle_ = "it uses a dispatch mode, a transform or unusual tensors";
     } else if (is_on_path) {
@@ -229,10 +231,12 @@ class Recorder : public Observer {
   }
 
   void protect(const Storage& storage) {
-    tape_->protect_anchors(storage);
-    if (on_write_.is_none()) return;
-    py::gil_scoped_acquire gil;
-    on_write_(storage);
+    before_write([&] {
+      tape_->protect_anchors(storage);
+      if (on_write_.is_none()) return;
+      py::gil_scoped_acquire gil;
+      on_write_(storage);
+    });
   }
 
   // If a call can save no dropped value, autograd may keep its tensors without asking.

@@ -134,17 +134,30 @@ class Tape : public std::enable_shared_from_this<Tape> {
     sources_.clear();
   }
 
-  // Rebuilds `value` for the node that saved it.
-  void fetch(const std::shared_ptr<Value>& value, uint64_t node) {
+  // Rebuilds `value` for the node that saved it, and returns its data.
+  Storage fetch(const std::shared_ptr<Value>& value, uint64_t node) {
+    const auto lock = lock_rebuilds();
+    if (value->data) return value->data;
     const bool is_retained =
         torch::autograd::get_current_graph_task_keep_graph() && !at::GradMode::is_enabled();
     if (is_retained) retain_for(value->layer);
     Stopwatch stopwatch(rebuilding_seconds);
     rebuild(value, node, is_retained ? &retained_ : nullptr);
     if (value->layer->is_watched && !watcher_.is_none()) py::object{watcher_}();
+    return value->data;
   }
 
  private:
+  // Backward can run on several threads, and a rebuild lets go of the GIL around each kernel.
+  std::unique_lock<std::recursive_mutex> lock_rebuilds() {
+    std::unique_lock lock(rebuilding_, std::try_to_lock);
+    if (!lock) {
+      py::gil_scoped_release released;
+      lock.lock();
+    }
+    return lock;
+  }
+
   using Reader = std::pair<std::shared_ptr<Recipe>, size_t>;
 
   // A list of its own, since its user may call Python, and so let other threads in.
@@ -164,6 +177,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void retain_for(const std::shared_ptr<Layer>& layer) {
     if (!retained_layer_) {
       ask("after_backward", py::cpp_function([self = shared_from_this()] {
+            const auto lock = self->lock_rebuilds();
             clear_retained(self->retained_);
             self->retained_layer_.reset();
           }));
@@ -172,6 +186,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   }
 
   py::object watcher_;
+  std::recursive_mutex rebuilding_;
   std::unordered_map<Address, std::shared_ptr<Value>> values_;
   std::unordered_multimap<Address, std::pair<std::weak_ptr<Recipe>, size_t>> anchors_;
   std::unordered_map<Address, WeakStorage> exposed_;
@@ -202,11 +217,10 @@ inline at::Tensor unpack(Saved& saved) {
   if (auto original = value->original.lock(); original && !value->is_overwritten) {
     return saved.geometry.on(Storage(std::move(original)));
   }
-  if (!value->data) saved.tape->fetch(value, saved.node);
-  if (!value->data || !saved.geometry.fits(value->data)) {
+  const Storage data = value->data ? value->data : saved.tape->fetch(value, saved.node);
+  if (!data || !saved.geometry.fits(data))
     raise("replay_differs", value->layer->name, "an operator");
-  }
-  return saved.geometry.on(value->data);
+  return saved.geometry.on(data);
 }
 
 }  // namespace recomp

@@ -128,3 +128,29 @@ def test_a_discarded_optimizer_is_freed_and_no_longer_counted():
             peaks.append(handle.metrics["recompute/predicted_peak_mib"])
         assert [reference() for reference in optimizers] == [None, None, optimizer]
     assert len(set(peaks)) == 1
+
+
+def test_two_threads_run_backward_through_one_layer():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(64, 256))
+            self.first, self.second = nn.Parameter(torch.ones(256)), nn.Parameter(torch.ones(256))
+
+        def forward(self, x):
+            hidden = (x @ self.weight.detach() * 0.1 + 1).tanh() * 3
+            return (hidden * self.first).sum(), (hidden * self.second).sum()
+
+    def gradients():
+        model.zero_grad()
+        threads = [threading.Thread(target=loss.backward) for loss in model(x)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+        return model.first.grad, model.second.grad
+
+    model, x = Forked(), torch.randn(4096, 64)
+    plain = gradients()
+    with attach(model, policy="full", layers=Forked):
+        sum(model(x)).backward()
+        for _ in range(5):
+            assert all(map(torch.equal, gradients(), plain))
