@@ -33,8 +33,8 @@ def attach(
     settings = Options.from_keywords(options)
     named = [] if optimizer is None else unwrap_optimizers(optimizer)
     # Fabric's wrapper lists the model under two names, which would look like two layers.
-    if isinstance(model, nn.Module) and (inner := children_of(model).get(FABRIC_CHILD)) is not None:
-        model = inner
+    if isinstance(model, nn.Module) and FABRIC_CHILD in children_of(model):
+        model = model.get_submodule(FABRIC_CHILD)
     if accelerator is None:
         return Handle(model, settings, named)
     if hasattr(accelerator, "trackers"):

@@ -146,7 +146,7 @@ def test_two_threads_run_backward_through_one_layer():
         threads = [threading.Thread(target=loss.backward) for loss in model(x)]
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
-        return model.first.grad, model.second.grad
+        return model.first.grad.clone(), model.second.grad.clone()
 
     model, x = Forked(), torch.randn(4096, 64)
     plain = gradients()
