@@ -21,6 +21,7 @@ from recomp_plugin.demo.settings import check_settings
 from recomp_plugin.demo.summary import Summary
 from recomp_plugin.demo.text import load_text
 from recomp_plugin.demo.trainer import build_trainer, samples_needed
+from recomp_plugin.demo.waiting import WaitForEngine
 
 
 def train(cfg: DictConfig) -> None:
@@ -35,7 +36,8 @@ def train(cfg: DictConfig) -> None:
         callbacks: list[L.Callback] = [Summary(None, policy=None)]
     else:
         recompute = hydra.utils.instantiate(cfg.recompute)
-        callbacks = [recompute, Summary(recompute, settings.recompute.policy)]
+        options = settings.recompute
+        callbacks = [recompute, Summary(recompute, options.policy), WaitForEngine(options)]
     trainer = build_trainer(settings.trainer, settings.output_dir, callbacks)
 
     # The seed fixes weights, batches and dropout, so every policy gives the same loss to the bit.

@@ -62,6 +62,11 @@ class Options:
         return POLICIES[self.policy]
 
     @property
+    def builds(self) -> bool:
+        """Whether the native engine is wanted. A policy that drops nothing records nothing."""
+        return self.engine != PYTHON and self.rules.recomputes
+
+    @property
     def drops(self) -> Drops:
         """What a layer drops when memory does not ask for more."""
         return Drops.NOTHING if self.rules.searches and self.has_budget else self.rules.drops

@@ -30,6 +30,7 @@ class Summary(L.Callback):
         self.policy = policy
         self.first_loss: float | None = None
         self.peaks = {"peak_mib": 0.0, "predicted_peak_mib": 0.0}
+        self.engine: str | None = None
         self.later_steps: deque[dict[str, float]] = deque(maxlen=_WINDOW)
 
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -45,6 +46,12 @@ class Summary(L.Callback):
             self.first_loss = float(trainer.callback_metrics["train/loss"])
         else:
             self.later_steps.append(step)
+        plan = None if self.recompute is None else self.recompute.plan
+        if plan is not None and plan.engine != self.engine:
+            # The summary is of the engine that the run ends on.
+            self.engine = plan.engine
+            while len(self.later_steps) > 1:
+                self.later_steps.popleft()
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         folder = trainer.log_dir  # A broadcast, so every rank must ask, and as often.
@@ -54,8 +61,8 @@ class Summary(L.Callback):
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
         if self.recompute is not None:
             rows += trade_rows(self.later_steps, **self.peaks)
-            if engine := self.recompute.plan and self.recompute.plan.engine:
-                rows.append(("Engine", engine))
+            if self.engine is not None:
+                rows.append(("Engine", self.engine))
         if folder is not None and (Path(folder) / "metrics.csv").is_file():
             rows.append(("Metrics", str(Path(folder) / "metrics.csv")))
         steps = f"{trainer.global_step} step{'s' if trainer.global_step != 1 else ''}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from recomp_plugin.config import NATIVE, PYTHON
+from recomp_plugin.config import NATIVE, Options
 from recomp_plugin.execute import build
 from recomp_plugin.execute.executor import Engine
 from recomp_plugin.execute.native import NativeEngine
@@ -18,14 +18,11 @@ _MOST_DISAGREEMENTS = 2
 
 
 class Engines:
-    def __init__(self, option: str | None) -> None:
-        """With ``option="native"`` this waits for the build, and raises if that fails.
-
-        None is for a policy that drops nothing, and so needs no build.
-        """
+    def __init__(self, options: Options) -> None:
+        """With ``engine="native"`` this waits for the build, and raises if that fails."""
         self._python = PythonEngine()
         self.current: Engine = self._python
-        self._build = None if option in (PYTHON, None) else build.extension()
+        self._build = build.extension() if options.builds else None
         # By layer, why it has been handed to the Python engine since it was traced.
         self.python_layers: dict[str, str] = {}
         self._native_layers: Sequence[str] = ()
@@ -33,7 +30,7 @@ class Engines:
         self._departed: set[CallKey] = set()
         self._paths: dict[CallKey, Sequence[Hashable]] = {}
         self._disagreements: Counter[CallKey] = Counter()
-        if self._build is not None and option == NATIVE:
+        if self._build is not None and options.engine == NATIVE:
             self._build.result()
 
     @property

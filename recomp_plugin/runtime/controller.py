@@ -61,7 +61,7 @@ class Controller:
         self.updates = Updates(model, list_optimizers)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
         self.budget = Budget(options, self.statics)
-        self.engines = Engines(options.engine if options.rules.recomputes else None)
+        self.engines = Engines(options)
         self.reporter = Reporter()
         self._meter = Meter(self.statics.device)
         self._segment = segment_length(layer_count) if options.rules.has_segments else 1

@@ -99,6 +99,14 @@ def test_training_starts_at_once_and_changes_over_with_the_same_bits(start):
     assert output.count("The native engine has been built") == 1
 
 
+def test_a_first_run_of_train_py_ends_on_the_native_engine(start, tmp_path):
+    small = "model.layers=2", "model.hidden=16", "model.seq_len=64", "trainer.max_steps=4"
+    process = start("-u", ROOT / "train.py", "trainer=cpu", *small)
+    assert any("Waiting for the native engine" in line for line in process.stdout)
+    (tmp_path / "go").touch()
+    assert ["Engine", "native"] in map(str.split, output_of(process).splitlines())
+
+
 def test_with_no_compiler_there_is_one_notice_and_training_goes_on(start):
     engines, said = json.loads(output_of(start("-c", TRAIN, CXX="nothing++")).splitlines()[-1])
     assert set(engines) == {"python"}
