@@ -22,7 +22,7 @@ class BudgetError(RuntimeError):
         option: The failed option, ``"memory_budget"`` or ``"activation_budget"``.
         breakdown: Bytes by use at the leanest plan's peak.
         lower_bound: True for a refusal at setup, where activations are still unknown and
-            ``minimum_bytes`` covers static state alone.
+            ``minimum_bytes`` covers static state alone; and while an optimizer's state is unknown.
     """
 
     def __init__(
@@ -63,7 +63,8 @@ def replay_differs(layer: str, operator: str) -> RebuildError:
     return cannot_rebuild(
         layer,
         f"{operator} gave other bits than in forward, so one of its inputs was modified between "
-        "forward and backward, or it is not deterministic",
+        "forward and backward, or it is not deterministic, or another thread drew from its "
+        "generator",
     )
 
 

@@ -39,6 +39,8 @@ class GroupBytes(NamedTuple):
     cast_shard: int
     # What stays gathered between forward and backward.
     kept: int
+    # Under HSDP, the input of the all-reduce over replicas, which stays until backward ends.
+    replicated: int
 
 
 class ShardGroup:
@@ -58,6 +60,10 @@ class ShardGroup:
         """By id, the gathered parameters that stand in the module while it runs: their shards."""
         parameters = (p for _, p in self._parameters() if hasattr(p, "_unsharded_param"))
         return {id(p._unsharded_param): p.sharded_param for p in parameters}
+
+    @property
+    def meshes(self) -> list[Any]:
+        return [part.mesh_info.mesh for part in self._parts]
 
     @property
     def offloaded_from(self) -> torch.device | None:
@@ -120,6 +126,7 @@ class ShardGroup:
                     trained * (summed.itemsize + own.itemsize * (summed is not own.dtype)),
                     count * used.itemsize * (used is not own.dtype),
                     kept,
+                    trained * summed.itemsize * hasattr(part.mesh_info, "replicate_mesh_size"),
                 )
             )
         return GroupBytes(*map(sum, zip(*rows, strict=True)))

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
-from recomp_plugin.devices.base import Memory, Work
+from recomp_plugin.devices.base import Memory, Reading, Work
 from recomp_plugin.devices.roofline import Roofline
 
 # Where torch cannot say how much memory there is, nothing is dropped for lack of it.
 _UNKNOWN = Memory(1 << 50, 1 << 50)
+# A caching allocator does not split a block of more than this if no more than this would be left.
+_SMALL = 1 << 20
 
 
 class Accelerator:
     margin = 0.10
-    # A caching allocator may hand out a block up to a megabyte larger than was asked for.
+    # For blocks that are larger than their tensors.
     prediction_margin = 0.02
     granule = 512
+    tolerance = 2 * _SMALL
     is_asynchronous = True
     draw_flops = 10
     generator_state_bytes = 0
@@ -32,16 +35,16 @@ class Accelerator:
 
     def _has_counters(self) -> bool:
         try:
-            self.counters()
+            self._counters()
             self._free_and_capacity()
         except (RuntimeError, ValueError, KeyError):
             return False
         return True
 
-    def counters(self) -> dict[str, int]:
-        """Bytes of tensors: ``current``, ``peak`` and ``freed``."""
+    def _counters(self) -> Reading:
         stats = torch.accelerator.memory_stats(self.torch_device)
-        return {key: stats[f"allocated_bytes.all.{key}"] for key in ("current", "peak", "freed")}
+        sizes = (stats[f"allocated_bytes.all.{key}"] for key in ("current", "peak", "freed"))
+        return Reading(*sizes, *(stats.get(key, 0) for key in ("num_alloc_retries", "num_ooms")))
 
     def _free_and_capacity(self) -> tuple[int, int]:
         return torch.accelerator.get_memory_info(self.torch_device)
@@ -51,13 +54,28 @@ class Accelerator:
             return _UNKNOWN
         free, capacity = self._free_and_capacity()
         reserved = torch.accelerator.memory_reserved(self.torch_device)
-        return Memory(capacity, free + reserved - self.allocated())
+        return Memory(capacity, free + reserved - self.read().allocated)
 
-    def allocated(self) -> int:
-        return self.counters()["current"] if self.counts_allocations else 0
+    def read(self) -> Reading:
+        return self._counters() if self.counts_allocations else Reading(0)
 
-    def high_water(self) -> int:
-        return self.counters()["peak"] if self.counts_allocations else 0
+    def noise(self, operators: int) -> int:
+        return 0
+
+    def rounding(self, size: int) -> int:
+        return -size % self.granule + _SMALL // 2 * (size > _SMALL)
+
+    def fragments(self) -> bool:
+        return True
+
+    def defragment(self) -> str:
+        return ""
+
+    def kernel_flags(self) -> Hashable:
+        return None
+
+    def why_unrepeatable(self, is_transposed: bool) -> str:
+        return ""
 
     def generator(self) -> torch.Generator | None:
         return None
@@ -78,13 +96,13 @@ class Accelerator:
         return float(start.elapsed_time(stop)) / 1e3
 
     def before_operator(self) -> Any:
-        return self.counters() if self.counts_allocations else None
+        return self.read()
 
     def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        if before is None:
-            return []
-        now = self.counters()
-        return [min(now["freed"] - before["freed"], now["peak"] - now["current"])]
+        now = self.read()
+        most = now.high_water - now.allocated
+        # A mark that has risen is exact, also under cudaMallocAsync, which counts nothing as freed.
+        return [most if now.high_water > before.high_water else min(most, now.freed - before.freed)]
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         return self._roofline.price(self, work, spare_bytes)

@@ -14,6 +14,19 @@ class Memory(NamedTuple):
     free: int
 
 
+class Reading(NamedTuple):
+    """An allocator's counters. One that it does not keep stays at 0."""
+
+    # Bytes in use. Unless the device ``counts_only_tensors``, only differences mean anything.
+    allocated: int
+    # The most that those have been since the user last reset it, and all that was ever freed.
+    high_water: int = 0
+    freed: int = 0
+    # How often it had to empty its cache to find room, and how often it found none.
+    retries: int = 0
+    failures: int = 0
+
+
 class Work(NamedTuple):
     """What one operator call asks of a device."""
 
@@ -32,7 +45,9 @@ class Device(Protocol):
     prediction_margin: float
     # Allocations are multiples of this.
     granule: int
-    # Whether ``allocated`` reads an allocator; and whether that holds tensors and nothing else.
+    # A step has not grown until it is this far above its prediction, beyond ``noise``.
+    tolerance: int
+    # Whether ``read`` reads an allocator; and whether that holds tensors and nothing else.
     counts_allocations: bool
     counts_only_tensors: bool
     # Whether the host goes on while an operator runs.
@@ -46,11 +61,25 @@ class Device(Protocol):
 
     def memory(self) -> Memory: ...
 
-    def allocated(self) -> int:
-        """Bytes in use. Unless ``counts_only_tensors``, only differences mean anything."""
+    def read(self) -> Reading: ...
 
-    def high_water(self) -> int:
-        """The most that ``allocated`` has been since the user last reset it; 0 if not known."""
+    def noise(self, operators: int) -> int:
+        """The most that a step of so many operators adds to a reading beside its tensors."""
+
+    def rounding(self, size: int) -> int:
+        """By how much the block that a tensor of ``size`` bytes is given is likely to exceed it."""
+
+    def fragments(self) -> bool:
+        """Whether changing sizes can strand more memory than ``margin`` leaves."""
+
+    def defragment(self) -> str:
+        """Put an end to that, if it is for the plugin to do. Return what was done, if anything."""
+
+    def kernel_flags(self) -> Hashable:
+        """The settings that ``why_unrepeatable`` goes by."""
+
+    def why_unrepeatable(self, is_transposed: bool) -> str:
+        """Why a convolution may give other bits when it is replayed; empty if it will not."""
 
     def generator(self) -> torch.Generator | None:
         """The one that random operators draw from by default, if it can be rewound."""

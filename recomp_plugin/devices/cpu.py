@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from recomp_plugin.devices.base import Memory, Work
+from recomp_plugin.devices.base import Memory, Reading, Work
 from recomp_plugin.devices.host_memory import host_memory
 from recomp_plugin.devices.workspace.rules import workspace
 
@@ -41,6 +41,8 @@ class Cpu:
     margin = 0.25
     prediction_margin = 0.005
     granule = 1
+    # The math libraries take their buffers from the same heap.
+    tolerance = 1 << 20
     # Under another allocator than glibc's, the resident size is read instead.
     counts_allocations = _mallinfo is not None
     counts_only_tensors = False
@@ -58,14 +60,30 @@ class Cpu:
         capacity, free = host_memory()
         return Memory(capacity, max(0, free + (_mallinfo().fordblks if _mallinfo else 0)))
 
-    def allocated(self) -> int:
+    def read(self) -> Reading:
         if _mallinfo is None:
-            return int(psutil.Process().memory_info().rss)
+            return Reading(psutil.Process().memory_info().rss)
         heap = _mallinfo()
-        return int(heap.uordblks + heap.hblkhd)
+        return Reading(heap.uordblks + heap.hblkhd)
 
-    def high_water(self) -> int:
+    def noise(self, operators: int) -> int:
+        """The heap holds a node and a recipe for each."""
+        return (64 + operators) << 10
+
+    def rounding(self, size: int) -> int:
         return 0
+
+    def fragments(self) -> bool:
+        return False
+
+    def defragment(self) -> str:
+        return ""
+
+    def kernel_flags(self) -> Hashable:
+        return None
+
+    def why_unrepeatable(self, is_transposed: bool) -> str:
+        return ""
 
     def generator(self) -> torch.Generator | None:
         return torch.default_generator if self.torch_device.type == "cpu" else None

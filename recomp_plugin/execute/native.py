@@ -79,6 +79,8 @@ class NativeEngine:
         if tape.native is None:
             device = tape.device.torch_device
             tape.native = extension.Tape(device, tape.watcher)
+            for identity in tape.hazards.unrepeatable:
+                tape.native.keep_off_path(identity)
             for reference in tape.exposed.values():
                 if (storage := reference()) is not None:
                     tape.native.note_exposure(storage)

@@ -13,10 +13,11 @@ from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.integrations.common import check_accelerator, check_strategy, unwrap_optimizers
 from recomp_plugin.runtime.handle import Handle
+from recomp_plugin.runtime.models import Models
 
 
 def attach(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     accelerator: Any = None,
     *,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
@@ -25,16 +26,17 @@ def attach(
     """Recompute cheap activations of ``model`` in backward, and return the handle.
 
     Args:
-        model: The model, best as ``accelerator.prepare`` or ``fabric.setup`` returned it.
+        model: The model, best as ``accelerator.prepare`` or ``fabric.setup`` returned it. Or a
+            list of models, which then share one budget.
         accelerator: An ``Accelerator`` or a ``Fabric``, whose trackers or loggers get the metrics.
         optimizer: Lets optimizer state count before it exists. An ``Accelerator`` knows its own.
         **options: See ``Options``.
     """
     settings = Options.from_keywords(options)
     named = [] if optimizer is None else unwrap_optimizers(optimizer)
-    # Fabric's wrapper lists the model under two names, which would look like two layers.
-    if isinstance(model, nn.Module) and FABRIC_CHILD in children_of(model):
-        model = model.get_submodule(FABRIC_CHILD)
+    if isinstance(model, list | tuple):
+        model = Models([_inside_fabric(member) for member in model])
+    model = _inside_fabric(model)
     if accelerator is None:
         return Handle(model, settings, named)
     if hasattr(accelerator, "trackers"):
@@ -54,3 +56,9 @@ def attach(
         return named or unwrap_optimizers(getattr(accelerator, "_optimizers", []))
 
     return Handle(model, settings, optimizers, every_rank=ranks > 1, log=log)
+
+
+def _inside_fabric(model: Any) -> Any:
+    """Fabric's wrapper lists the model under two names, which would look like two layers."""
+    is_wrapped = isinstance(model, nn.Module) and FABRIC_CHILD in children_of(model)
+    return model.get_submodule(FABRIC_CHILD) if is_wrapped else model

@@ -1,9 +1,12 @@
-"""Refuse a budget on every rank or on none, so that no rank is left waiting for another."""
+"""Refuse a budget on every rank or on none, so that no rank is left waiting for another.
+
+Invariant: ranks only talk over groups that the model already reduces its gradients on. Those have
+the job's timeout and networking, and all their members take the same steps.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +14,6 @@ import torch.distributed as dist
 
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin.errors import BudgetError
-
-# For each default process group, the gloo groups made for agreeing, by their ranks.
-_GROUPS: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -29,31 +29,31 @@ def is_rank_zero() -> bool:
     return not is_distributed() or dist.get_rank() == 0
 
 
-def _group(members: Sequence[int] | None) -> Any:
-    """A group on the host: no device waits, and no order with the model's collectives."""
-    ranks = tuple(members) if members and len(members) < dist.get_world_size() else None
-    groups = _GROUPS.setdefault(dist.group.WORLD, {})
-    if ranks not in groups:
-        groups[ranks] = dist.new_group(
-            ranks and list(ranks), backend="gloo", use_local_synchronization=bool(ranks)
-        )
-    return groups[ranks]
-
-
 def worst_refusal(
-    refusal: BudgetError | None, minimums: Mapping[str, int], ranks: Sequence[int] | None
+    refusal: BudgetError | None,
+    minimums: Mapping[str, int],
+    groups: Sequence[Any],
+    device: torch.device,
 ) -> BudgetError | None:
-    """A refusal if any of ``ranks`` has one, with a minimum that suits them all."""
+    """A refusal if any rank has one, with a minimum that suits them all.
+
+    ``groups`` are the dimensions of a mesh, so news reaches every rank by taking each in turn.
+    """
     with unrecorded():
-        group = _group(ranks)
-        failed = torch.tensor([int(refusal is not None)], device="cpu")
-        dist.all_reduce(failed, dist.ReduceOp.MAX, group)
+        on_host = all("cpu:" in dist.get_backend_config(group) for group in groups)
+        failed = torch.full((1,), int(refusal is not None), device="cpu" if on_host else device)
+        for group in groups:
+            dist.all_reduce(failed, dist.ReduceOp.MAX, group)
         if not failed.item():
             return None
-        reports: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(reports, (dist.get_rank(), refusal, minimums), group)
-    refusals = [(rank, error) for rank, error, _ in reports if error is not None]
+        reports = {dist.get_rank(): (refusal, minimums)}
+        for group in groups:
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(parts, reports, group)
+            reports = {rank: report for part in parts for rank, report in part.items()}
+    refusals = [(rank, error) for rank, (error, _) in sorted(reports.items()) if error is not None]
     rank, worst = max(refusals, key=lambda item: item[1].minimum_bytes)
-    minimum = max(worst.minimum_bytes, *(needs.get(worst.option, 0) for *_, needs in reports))
+    needs = (sizes.get(worst.option, 0) for _, sizes in reports.values())
     message = f"On rank {rank}: {worst}"
+    minimum = max(worst.minimum_bytes, *needs)
     return BudgetError(message, minimum, worst.option, worst.breakdown, worst.lower_bound)

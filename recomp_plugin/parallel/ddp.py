@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,8 +35,8 @@ class Ddp(Strategy):
     def lasting_bytes(self, gradient_bytes: int) -> int:
         return gradient_bytes * any(not ddp.gradient_as_bucket_view for ddp in self._wrappers)
 
-    def ranks(self) -> Sequence[int] | None:
-        return dist.get_process_group_ranks(self._wrappers[0].process_group)
+    def process_groups(self) -> Sequence[Any]:
+        return [ddp.process_group for ddp in self._wrappers]
 
     def takes_equal_steps(self) -> bool:
         return not any(map(is_joined, self._wrappers))

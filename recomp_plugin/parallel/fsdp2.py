@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,7 @@ class Fsdp2(Strategy):
     groups: Sequence[ShardGroup] = ()
     _around: Sequence[Sequence[int]] = ()
     _sizes: Sequence[GroupBytes] = ()
+    _meshes: Sequence[Any] = ()
     # Once seen, these stay: what one step of an accumulation leaves, the next one finds.
     _defers = _lingers = False
 
@@ -69,6 +71,7 @@ class Fsdp2(Strategy):
                 [outer for outer in range(index) if group.module in inside[outer]]
                 for index, group in enumerate(groups)
             ]
+            self._meshes = list(dict.fromkeys(mesh for group in groups for mesh in group.meshes))
             # Not before it is needed, since importing FSDP takes seconds.
             self.groups, self.patches = groups, patches.FSDP_GROUPS
         return bool(groups)
@@ -82,6 +85,9 @@ class Fsdp2(Strategy):
 
     def computing_device(self) -> torch.device | None:
         return next(filter(None, (group.offloaded_from for group in self.groups)), None)
+
+    def process_groups(self) -> Sequence[Any]:
+        return [group for mesh in self._meshes for group in mesh.get_all_groups()]
 
     def frees_step_bytes(self) -> bool:
         return not self.settings()[1]
@@ -109,7 +115,7 @@ class Fsdp2(Strategy):
         pairs = list(zip(self.groups, self._around, strict=True))
         self._sizes = sizes = [group.sizes(not around) for group, around in pairs]
         kept = [size.weights if lingers else size.kept for size in sizes]
-        held = [max(size.gradients, size.reduced) * defers for size in sizes]
+        held = [max(size.gradients, size.reduced) * defers + size.replicated for size in sizes]
         most = 0
         for index, (group, around) in enumerate(pairs):
             own = sizes[index]

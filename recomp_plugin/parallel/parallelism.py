@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from recomp_plugin._torch.modules import Named
@@ -96,7 +97,9 @@ class Parallelism:
     def present_step_bytes(self) -> int:
         return sum(strategy.present_step_bytes() for strategy in self._used) if self._used else 0
 
-    def agree(self, refusal: BudgetError | None, minimums: Mapping[str, int]) -> BudgetError | None:
+    def agree(
+        self, refusal: BudgetError | None, minimums: Mapping[str, int], device: torch.device
+    ) -> BudgetError | None:
         """The refusal to raise now. Under ``no_sync`` one waits for the next synchronised step."""
         refusal, self._refusal = self._refusal or refusal, None
         if not self.agrees or not all(strategy.takes_equal_steps() for strategy in self._used):
@@ -106,5 +109,7 @@ class Parallelism:
             return None
         for strategy in self._used:
             strategy.note_agreement()
-        groups = (strategy.ranks() for strategy in self._used if not self._every_rank)
-        return agreement.worst_refusal(refusal, minimums, next(filter(None, groups), None))
+        groups = [group for strategy in self._used for group in strategy.process_groups()]
+        # A host that has yet to wrap the model will do so over all ranks.
+        distinct = [g for g in dict.fromkeys(groups or [dist.group.WORLD]) if g and g.size() > 1]
+        return agreement.worst_refusal(refusal, minimums, distinct, device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,9 +65,9 @@ class Strategy:
         """Whether the optimizer's step finds ``step_bytes`` free."""
         return True
 
-    def ranks(self) -> Sequence[int] | None:
-        """The ranks that train this model together; None for all."""
-        return None
+    def process_groups(self) -> Sequence[Any]:
+        """Those that it spreads the model over, in the same order on every rank."""
+        raise NotImplementedError
 
     def takes_equal_steps(self) -> bool:
         """Whether every rank takes as many steps."""

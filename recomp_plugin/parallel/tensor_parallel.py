@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +12,14 @@ from recomp_plugin.parallel.strategy import Strategy
 
 
 class TensorParallel(Strategy):
+    _meshes: Sequence[Any] = ()
+
     def inspect(self, outermost: nn.Module, modules: Sequence[nn.Module], layers: Named) -> bool:
-        kinds = {type(parameter): parameter for parameter in outermost.parameters()}
-        return any(has_class(parameter, "DTensor") for parameter in kinds.values())
+        parameters: list[Any] = list(outermost.parameters())
+        samples = {type(parameter): parameter for parameter in parameters}
+        kinds = {kind for kind, sample in samples.items() if has_class(sample, "DTensor")}
+        self._meshes = list(dict.fromkeys(p.device_mesh for p in parameters if type(p) in kinds))
+        return bool(kinds)
+
+    def process_groups(self) -> Sequence[Any]:
+        return [group for mesh in self._meshes for group in mesh.get_all_groups()]

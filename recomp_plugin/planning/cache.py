@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -12,7 +12,8 @@ from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.shapes import CostEstimate, Dims, TraceFamily
 from recomp_plugin.planning.step_plan import StepPlan, learning_plan, step_plan
 from recomp_plugin.planning.timeline import MemoryLimits
-from recomp_plugin.planning.trace import Trace
+from recomp_plugin.planning.trace import Costs, Trace
+from recomp_plugin.planning.unexplained import unexplained_bytes
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ _LONGEST_WAIT = 256
 _SMALL_GROWTH = 1.25
 # How much larger than any so far a step of several forwards may be, once it has begun.
 _SUDDEN_GROWTH = 8
+_RIVAL_ROUNDS = 3
 
 
 @dataclass
@@ -39,6 +41,8 @@ class _FormEntry:
     outgrown: bool = False
     # Whether its steps have ever differed in size.
     varies: bool = False
+    # Whether the allocator has just shown more than was known of.
+    was_unexplained: bool = False
     wait: int = 1
     next_trace: int = 0
 
@@ -57,6 +61,10 @@ class PlanCache:
         self._host_seconds = host_seconds
         self._plans.clear()
 
+    def forget(self) -> None:
+        self._forms.clear()
+        self._plans.clear()
+
     def plan(self, form: Hashable, dims: Dims, limits: MemoryLimits) -> StepPlan:
         entry = self._forms.get(form)
         if entry is None:
@@ -70,6 +78,8 @@ class PlanCache:
 
     def lookup(self, form: Hashable, dims: Dims, limits: MemoryLimits) -> StepPlan:
         key = form, dims, limits
+        if form not in self._forms:
+            return self._learning
         if key not in self._plans:
             self._plans[key] = self._work_out(self._forms[form], dims, limits)
         return touch(self._plans, key, _PLANS)
@@ -95,7 +105,10 @@ class PlanCache:
         is_new = dims not in family.samples
         prediction = planner.decide(estimate.costs, replace(limits, margin=margin), is_new)
         if not prediction.fits and not is_new and len(rivals) > 1:
-            prediction = planner.decide(estimate.costs, limits)
+            prediction = planner.decide(estimate.costs, replace(limits, aim_activations=0))
+        others = [(self._planner(entry, f), e.costs) for f, e in rivals if f is not family]
+        if others and prediction.fits:
+            prediction = _fitting_all(prediction, others, limits)
         if self._options.rules.searches and self._options.has_budget:
             prediction = _with_spare_room(prediction, entry.varies or dims != family.dims)
         if not is_new:
@@ -114,10 +127,33 @@ class PlanCache:
             entry.planners[family] = planner
         return planner
 
-    def learn(self, form: Hashable, dims: Dims, trace: Trace) -> Planner:
-        """Take in a trace; return the planner for its structure."""
+    def learn(
+        self,
+        form: Hashable,
+        dims: Dims,
+        trace: Trace,
+        limits: MemoryLimits,
+        noise: int,
+        untraced: int,
+    ) -> Prediction:
+        """Take in a trace, and return the course that its step took.
+
+        ``noise`` is by how much the allocator's readings may be off; 0 if it holds tensors alone.
+        ``untraced`` is the most that they include which is counted elsewhere.
+        """
         self._forms.setdefault(form, _FormEntry())
         entry = touch(self._forms, form, _FORMS)
+        planner = Planner(trace, self._options, self._segment, self._host_seconds)
+        ran = planner.as_traced(limits)
+        sizes = unexplained_bytes(trace, ran.profile, noise, untraced)
+        # A heap also swells for a while with imports and compilers, but not twice running.
+        is_doubtful = any(sizes) and noise > 0 and not entry.was_unexplained
+        entry.was_unexplained = any(sizes)
+        if any(sizes) and not is_doubtful:
+            for index, size in zip(trace.unexplained, sizes, strict=True):
+                trace.buffers[index].size = size
+            planner.costs = trace.costs()
+            ran = planner.same_choices(ran, planner.costs, limits)
         structure = trace.structure()
         if structure in entry.families:
             entry.families[structure].add(dims, trace)
@@ -134,9 +170,15 @@ class PlanCache:
         if entry.wants_trace:
             entry.next_trace = entry.steps + entry.wait
             entry.wait = min(2 * entry.wait, _LONGEST_WAIT)
-        entry.wants_trace = entry.outgrown = False
+        entry.wants_trace = entry.outgrown = is_doubtful
+        entry.next_trace *= not is_doubtful or entry.traces > _PATIENCE
+        if entry.families[structure].trace is trace:
+            entry.planners[entry.families[structure]] = planner
         self._plans.clear()
-        return self._planner(entry, entry.families[structure])
+        return ran
+
+    def awaits_trace(self, form: Hashable) -> bool:
+        return form not in self._forms or self._forms[form].wants_trace
 
     def note_variation(self, form: Hashable) -> None:
         """Steps that begin alike have been seen to differ in size."""
@@ -145,14 +187,30 @@ class PlanCache:
             entry.varies = True
             self._plans.clear()
 
-    def request_retrace(self, form: Hashable, outgrown: bool) -> None:
+    def request_retrace(self, form: Hashable, outgrown: bool, at_once: bool = False) -> None:
         """Ask for a fresh trace; at the leanest setting if the step outgrew its plan."""
         entry = self._forms.get(form)
         if entry is not None:
             entry.wants_trace = True
+            entry.next_trace *= not at_once
             entry.outgrown |= outgrown
+            entry.was_unexplained |= outgrown
         if outgrown:
             self.note_variation(form)
+
+
+def _fitting_all(
+    prediction: Prediction, others: Sequence[tuple[Planner, Costs]], limits: MemoryLimits
+) -> Prediction:
+    """Tighten a plan until it also fits the other courses that such a step has taken."""
+    for attempt in range(_RIVAL_ROUNDS + 1):
+        over = max(p.carry_over(prediction, costs, limits).profile.excess for p, costs in others)
+        if over <= 0:
+            break
+        aim = (prediction.profile.activation_peak - over) * (attempt < _RIVAL_ROUNDS)
+        aimed = replace(prediction.limits, aim_activations=aim)
+        prediction = prediction.planner.decide(prediction.costs, aimed, quickly=True)
+    return prediction
 
 
 def _with_spare_room(prediction: Prediction, varies: bool) -> Prediction:

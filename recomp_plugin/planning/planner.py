@@ -102,8 +102,18 @@ class Prediction:
     def peak_with_update(self, update_bytes: int) -> int:
         """The peak with gradients, through an optimizer's step that takes ``update_bytes``."""
         timeline, costs = self.planner.timeline, self.costs
-        held = self.limits.gradient_bytes + timeline.survivors(costs) + timeline.inputs(costs)
-        return max(self.profile.total_peak, held + update_bytes)
+        held = timeline.survivors(costs) + timeline.inputs(costs, self.limits)
+        return max(self.profile.total_peak, self.limits.gradient_bytes + held + update_bytes)
+
+    @cached_property
+    def course(self) -> tuple[int, Floats, Floats, int]:
+        """With no margin: the peak of activations before backward; from its start, their levels
+        and the share of gradients that has arrived at each; and what the step leaves behind."""
+        profile, trace = self.profile, self.planner.trace
+        start = int(profile.cells(trace.backward_start))
+        arrived = self.planner.timeline.arrived(profile.times[start:])
+        levels = profile.activations
+        return int(levels[:start].max(initial=0)), levels[start:], arrived, profile.at(trace.end)
 
 
 class Planner:
@@ -134,6 +144,10 @@ class Planner:
 
         ``quickly`` accepts a plan that is a little dearer than the best.
         """
+        if (aimed := limits.aimed()) is not limits:
+            lean = self.same_choices(self.decide(costs, aimed, quickly), costs, limits)
+            if lean.fits:
+                return lean
         size = float(costs.sizes.sum())
         if quickly and size >= self._least_searched:
             found = self._search_for([self._searched_way], costs, limits, quickly)
@@ -150,7 +164,9 @@ class Planner:
             self._searched_way = found.loss_head
             return found
         leanest = self.fixed(self.leanest, self._loss_heads[-1], costs, limits)
-        return min(leanest, self.learning(costs, limits), key=lambda each: each.profile.excess)
+        # Rebuilding a model's only layer can take more memory than keeping it.
+        last_resorts = leanest, self.learning(costs, limits), self.plain(costs, limits)
+        return min(last_resorts, key=lambda each: each.profile.excess)
 
     def fit_loss_head(
         self, choices: Sequence[Choice], costs: Costs, limits: MemoryLimits
@@ -170,6 +186,28 @@ class Planner:
 
     def same_choices(self, other: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
         return self._predict(other.choices, other.loss_head, costs, limits)
+
+    def carry_over(self, other: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
+        """What this trace's step does under a plan for another: the leanest where they differ."""
+        pairs = zip(other.planner.layers, other.choices, strict=True)
+        known = {(layer.call.key, *layer.call.path): choice for layer, choice in pairs}
+
+        def choose(layer: Layer) -> Choice:
+            graph = layer.graph
+            choice = known.get((layer.call.key, *layer.call.path), graph.everything)
+            return graph.needed(choice & graph.replayable)
+
+        way = other.loss_head if other.loss_head in self._loss_heads else self._loss_heads[0]
+        return self.fixed(choose, way, costs, limits)
+
+    def as_traced(self, limits: MemoryLimits) -> Prediction:
+        """What the traced step itself did."""
+
+        def choose(layer: Layer) -> Choice:
+            dropped = frozenset(i for i, op in enumerate(layer.call.operations) if op.was_dropped)
+            return layer.graph.needed(dropped & layer.graph.replayable)
+
+        return self.fixed(choose, self._loss_heads[-1], self.costs, limits)
 
     def plain(self, costs: Costs, limits: MemoryLimits) -> Prediction:
         return self._predict([NOTHING] * len(self.layers), LossHead.WHOLE, costs, limits)

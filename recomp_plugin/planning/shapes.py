@@ -9,7 +9,7 @@ bound is given, from a trace at least as large in every dimension.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -53,6 +53,9 @@ class TraceFamily:
 
     def add(self, dims: Dims, trace: Trace) -> None:
         costs = trace.costs()
+        if dims in self.samples:
+            # Sizes may depend on the data, as where a mask picks rows. The largest are planned for.
+            costs = replace(costs, sizes=np.maximum(costs.sizes, self.samples[dims].sizes))
         if dims == self.dims or costs.sizes.sum() > self.samples[self.dims].sizes.sum():
             self.dims, self.trace = dims, trace
         self.samples[dims] = costs

@@ -6,7 +6,7 @@ Invariant: both are plain data, and are all that passes between a step and its c
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class PlannedCall(NamedTuple):
     form: Hashable
     most_input_bytes: float
     python_only: str
+    # The activations that are predicted when it begins.
+    level: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,8 @@ class StepPlan:
     is_constrained: bool = False
     # The call in whose backward memory is predicted to peak; None if that is before them all.
     peak_call: int | None = None
+    # The most bytes that each forward without gradients is expected to be given.
+    passes: Sequence[float] = ()
 
 
 def learning_plan(options: Options, traces: bool = True) -> StepPlan:
@@ -68,12 +72,15 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
     options, timeline = planner.options, planner.timeline
     leanest = learning_plan(options).leanest
     off_path = DROP if options.has_budget or options.drops is Drops.EVERYTHING else None
-    sizes = (timeline.call_inputs(prediction.costs) * (1 + limits.margin)).tolist()
+    padded = 1 + limits.margin
+    sizes = (timeline.call_inputs(prediction.costs) * padded).tolist()
+    levels = (profile.activations[profile.cells(timeline.call_starts)] * padded).tolist()
     calls = {}
     for number, (layer, choice) in enumerate(zip(planner.layers, prediction.choices, strict=True)):
         program = layer.program(choice, off_path) if leanest is DROP_ALL else leanest
         call = layer.call
-        calls[call.key] = PlannedCall(number, program, call.form, sizes[number], call.python_only)
+        fields = number, program, call.form, sizes[number], call.python_only, levels[number]
+        calls[call.key] = tuple.__new__(PlannedCall, fields)
     waits = profile.times[profile.activations.argmax()] - timeline.first_reads
     begun = np.flatnonzero(waits >= 0)
     return StepPlan(
@@ -83,9 +90,20 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
         prediction,
         traces,
         is_exact,
-        options.has_budget or 2 * profile.total_peak > limits.total,
+        options.has_budget or 2 * profile.total_peak > limits.total or limits.aimed() is not limits,
         int(begun[waits[begun].argmin()]) if len(begun) else None,
+        (prediction.costs.sizes[planner.trace.passes] * padded).tolist(),
     )
+
+
+class Level(NamedTuple):
+    """One reading of the allocator, in two parts."""
+
+    activations: int
+    beside: int
+
+
+_UNREAD = Level(0, 0)
 
 
 @dataclass
@@ -106,8 +124,18 @@ class StepResult:
     python_calls: dict[CallKey, str] = field(default_factory=dict)
     # By layer, what the native engine met in it and could not follow.
     obstacles: dict[str, str] = field(default_factory=dict)
+    calls: int = 0
+    # Whether its backward kept the graph, and whether something else drew random numbers meanwhile.
+    kept_graph: bool = False
+    generator_moved: bool = False
+    # The highest readings; and whether the allocator was read at every operator of backward.
     peak_bytes: int = 0
-    bytes_at_backward: int = 0
+    activation_peak_bytes: int = 0
+    was_watched: bool = False
+    # When it began, when its last backward began, and when it ended.
+    at_start: Level = _UNREAD
+    at_backward: Level = _UNREAD
+    at_end: Level = _UNREAD
     seconds: float = 0.0
     # The part of ``seconds`` that plain training would not have taken; NaN if it is not known.
     overhead_seconds: float = math.nan

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,6 +46,18 @@ class MemoryLimits:
     margin_bytes: int = 1024
     # The last step's gradients are still there, but are cleared before backward.
     stale_gradients: bool = False
+    # Whether tensors from before the step, such as the batch, have yet to be taken off ``total``.
+    counts_inputs: bool = True
+    # Lower limits that a plan comes as near to as it can, and for which no step is refused.
+    aim_activations: float = math.inf
+    aim_total: float = math.inf
+
+    def aimed(self) -> MemoryLimits:
+        """These limits with their aims made binding; the same object if they have none."""
+        if self.aim_activations >= self.activations and self.aim_total >= self.total:
+            return self
+        activations = min(self.activations, self.aim_activations)
+        return replace(self, activations=activations, total=min(self.total, self.aim_total))
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,10 @@ class Profile:
     excess: float
 
     def at(self, time: float) -> int:
-        return int(self.activations[np.searchsorted(self.times, time, side="right") - 1])
+        return int(self.activations[self.cells(time)])
+
+    def cells(self, times: ArrayLike) -> Ints:
+        return np.searchsorted(self.times, times, side="right") - 1
 
 
 class Timeline:
@@ -68,6 +83,7 @@ class Timeline:
         self.trace = trace
         self.layers, self.deaths = build_layers(trace)
         self.births = np.array([buffer.born for buffer in trace.buffers])
+        self.call_starts = np.array([call.start for call in trace.calls])
         self._origins = {
             origin: np.array(
                 [i for i, b in enumerate(trace.buffers) if b.origin is origin], np.intp
@@ -94,8 +110,13 @@ class Timeline:
         """Bytes that the caller still holds when the step ends."""
         return int(costs.sizes[self._surviving].sum())
 
-    def inputs(self, costs: Costs) -> int:
-        return int(costs.sizes[self._origins[Origin.INPUT]].sum())
+    def inputs(self, costs: Costs, limits: MemoryLimits) -> int:
+        return int(costs.sizes[self._origins[Origin.INPUT]].sum()) * limits.counts_inputs
+
+    def arrived(self, times: Floats) -> Floats:
+        """The share of the gradients' bytes that has arrived by each time."""
+        arrived = self._arrived[np.searchsorted(self._arrival_times, times, side="right")]
+        return np.asarray(arrived / max(1.0, self._arrived[-1]))
 
     @cached_property
     def _call_inputs(self) -> tuple[Ints, Ints]:
@@ -150,13 +171,12 @@ class Timeline:
 
     def others(self, times: Floats, costs: Costs, limits: MemoryLimits) -> Floats:
         """Bytes beside activations that count against ``limits.total``."""
-        level = np.full(len(times), float(limits.gradient_bytes + self.inputs(costs)))
+        level = np.full(len(times), float(limits.gradient_bytes + self.inputs(costs, limits)))
         if limits.fresh_gradients or limits.stale_gradients:
-            arrived = self._arrived[np.searchsorted(self._arrival_times, times, side="right")]
             # Under sharding a gradient arrives whole, and only this rank's share of it stays.
-            share = min(1.0, limits.gradient_bytes / max(1.0, self._arrived[-1]))
+            arriving = min(limits.gradient_bytes, self._arrived[-1])
             cleared = limits.fresh_gradients | (times >= self.trace.backward_start)
-            level -= cleared * share * (self._arrived[-1] - arrived)
+            level -= cleared * arriving * (1 - self.arrived(times))
         return np.asarray(level + limits.leftover_bytes * (times < self.trace.backward_start))
 
     def profile(

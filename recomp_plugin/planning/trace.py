@@ -85,6 +85,8 @@ class Operation:
     generator_state: int = -1
     # Any other placement marks a step that restores the result before it from a stored form.
     placement: Placement = RECOMPUTE
+    # Whether the traced step itself left its results to be rebuilt.
+    was_dropped: bool = False
 
 
 @dataclass(slots=True)
@@ -146,9 +148,17 @@ class Trace:
     backward_start: float = NEVER
     end: float = NEVER
     retains_graph: bool = False
+    # Whether a pass that only builds a graph, as for a gradient penalty, came before the last.
+    pauses: bool = False
     loss_out_of_reach: bool = False
     # Where the loss head picked rows by a mask: when, how many it took, and of how many.
     selections: list[tuple[float, int, int]] = field(default_factory=list)
+    # For each forward without gradients, a buffer the size of its inputs.
+    passes: list[int] = field(default_factory=list)
+    # What the allocator showed: when, the activations then, and their most since the last.
+    readings: list[tuple[float, int, int]] = field(default_factory=list)
+    # Buffers that follow one another through the step, for what it showed and no operator did.
+    unexplained: list[int] = field(default_factory=list)
 
     def costs(self) -> Costs:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
@@ -177,4 +187,5 @@ class Trace:
     def structure(self) -> Hashable:
         """Equal for traces whose buffers and operators correspond one to one."""
         calls = tuple((call.key, call.form, call.start, tuple(call.path)) for call in self.calls)
-        return hash((calls, tuple(b.born for b in self.buffers), len(self.flops)))
+        births = tuple(buffer.born for buffer in self.buffers)
+        return hash((calls, births, len(self.flops), self.retains_graph))

@@ -34,6 +34,7 @@ def refuse_step(
     breakdown: Mapping[str, int],
     options: Options,
     loss_out_of_reach: bool,
+    lacks_state: bool,
 ) -> BudgetError:
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
     static = sum(breakdown.values()) - dynamic
@@ -45,6 +46,11 @@ def refuse_step(
         parts.append("Only activations and the loss head count against activation_budget.")
     elif static > min(budget, dynamic):
         parts.append(_STATIC_REMEDY)
+    if lacks_state:
+        parts.append(
+            "That is a lower bound: the optimizer is not one of torch's, so its state is not "
+            "known before its first step."
+        )
     if not options.rules.can_drop_everything:
         parts.append(
             f"policy='{options.policy}' limits what may be dropped; policy='selective' does not."
@@ -55,7 +61,7 @@ def refuse_step(
             "`with handle.step():` so that cross-entropy can be taken in blocks."
         )
     parts.append("Raise the budget, or use a smaller batch with gradient accumulation.")
-    return BudgetError(" ".join(parts), minimum, option, breakdown)
+    return BudgetError(" ".join(parts), minimum, option, breakdown, lacks_state)
 
 
 def _exact(size: int) -> str:

@@ -10,22 +10,25 @@ from recomp_plugin.errors import BudgetError, ConfigError
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, refuse_step
+from recomp_plugin.runtime.headroom import Headroom
 from recomp_plugin.runtime.statics import Statics
+from recomp_plugin.sizes import MIB
 
 MEMORY, ACTIVATION = "memory_budget", "activation_budget"
 
 
 class Budget:
-    def __init__(self, options: Options, statics: Statics) -> None:
-        self._options = options
-        # Bytes that steps were measured to use beyond their prediction.
-        self.unexplained = 0
+    def __init__(self, options: Options, statics: Statics, headroom: Headroom) -> None:
+        self._options, self._headroom = options, headroom
+        # Bytes that plans leave free if they can, since steps have used more than was predicted.
+        self.reserve = 0.0
+        # Where it can be known, whatever else is allocated counts too: the batch, another model.
+        self.other_allocated_bytes = 0
         # For each budget, the smallest that fits every shape seen so far.
         self.minimums = {MEMORY: 0, ACTIVATION: 0}
         self.measure_device(statics)
 
-    def measure_device(self, statics: Statics, held: int = 0) -> None:
-        """Call between steps, or give the bytes that the running step has allocated."""
+    def measure_device(self, statics: Statics) -> None:
         device = statics.device
         if self._options.has_budget and device.is_asynchronous and not device.counts_allocations:
             raise ConfigError(
@@ -34,17 +37,16 @@ class Budget:
             )
         memory = device.memory()
         present = statics.weights + statics.gradients_present() + statics.optimizer_present
-        # Where it can be known, whatever else is allocated counts too, such as another model.
-        self.other_allocated_bytes = 0
-        if device.counts_only_tensors:
-            self.other_allocated_bytes = max(
-                0, device.allocated() - present - held - statics.communication_present()
-            )
-        usable = int((memory.free + held) * (1 - device.margin))
-        self.device_limit = present + self.other_allocated_bytes + usable
-        self.device_most = present + self.other_allocated_bytes + memory.free + held
+        taken = device.read().allocated if device.counts_only_tensors else present
+        self.device_limit = taken + int(memory.free * (1 - device.margin))
+        self.device_most = taken + memory.free
         sizes = {option: self._options.size(option) for option in (MEMORY, ACTIVATION)}
         self.sizes = {o: size.resolve(memory.capacity) for o, size in sizes.items() if size}
+
+    def note_other(self, size: int) -> None:
+        """Rounded up by 2% at most, so that a small tensor does not make every limit a new one."""
+        grain = max(MIB, 1 << max(0, size.bit_length() - 7))
+        self.other_allocated_bytes = -(-max(0, size) // grain) * grain
 
     def total(self, statics: Statics) -> int:
         """The limit that binds, on the scale of the measured peak."""
@@ -53,17 +55,32 @@ class Budget:
         return min(totals, default=self.device_limit)
 
     def limits(
-        self, statics: Statics, fresh_gradients: bool, leftovers: int, stale_gradients: bool = False
+        self,
+        statics: Statics,
+        fresh_gradients: bool,
+        leftovers: int,
+        stale_gradients: bool = False,
+        outstanding: int = 0,
     ) -> MemoryLimits:
-        total = min(self.sizes.get(MEMORY, math.inf), self.device_limit)
+        """``outstanding`` is the activations that are held for other steps' backward."""
+        headroom, device = self._headroom, statics.device
+        beside = statics.fixed + self.other_allocated_bytes
+        activations, total = (self.sizes.get(option, math.inf) for option in (ACTIVATION, MEMORY))
+        total = min(total, self.device_limit) - beside
+        # A device's allocator has counted those among the other tensors.
+        aim_total = total - self.reserve - outstanding * (not device.counts_only_tensors)
+        aim = 0 if math.isinf(self.reserve) else activations - self.reserve - outstanding
         return MemoryLimits(
-            self.sizes.get(ACTIVATION, math.inf) - self.unexplained,
-            total - statics.fixed - self.other_allocated_bytes - self.unexplained,
+            activations,
+            total,
             statics.gradients,
             fresh_gradients,
             leftovers,
-            statics.device.prediction_margin,
+            device.prediction_margin,
             stale_gradients=stale_gradients,
+            counts_inputs=not device.counts_only_tensors,
+            aim_activations=min(aim, headroom.ceiling),
+            aim_total=max(0, min(aim_total, headroom.share * self.device_limit - beside)),
         )
 
     def check_setup(self, statics: Statics) -> BudgetError | None:
@@ -100,26 +117,46 @@ class Budget:
         # A fresh run learns this shape again, perhaps with gradients and old outputs in memory.
         planner, costs = planned.planner, planned.costs
         leftovers = max(planned.limits.leftover_bytes, planner.timeline.survivors(costs))
-        limits = replace(self.limits(statics, False, leftovers), activations=0.0)
+        limits = self.limits(statics, False, leftovers)
+        limits = replace(limits, activations=0.0, aim_activations=math.inf, aim_total=math.inf)
         hardest = planner.learning(costs, limits)
         if not planner.has_learning_steps:
             limits = replace(limits, margin=planned.limits.margin)
             hardest = planner.same_choices(planned, costs, limits)
         elif not self._options.rules.can_drop_everything:
             hardest = max(hardest, planner.decide(costs, limits), key=lambda d: d.profile.excess)
-        for option, size in self._needs(hardest, statics).items():
+        needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
+        needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
+        if planner.has_learning_steps and self._options.rules.searches:
+            # What plain training fits is never refused, whatever the margins and the learning step.
+            plain = planner.plain(costs, replace(limits, margin=0.0, margin_bytes=0))
+            needs = {o: min(needs[o], size) for o, size in self._needs(plain, statics).items()}
+            failed = [option for option in failed if needs[option] > self.sizes[option]]
+        return self._refusal(failed, needs, hardest, statics)
+
+    def refuse_measured(
+        self, option: str, needs: dict[str, int], ran: Prediction, statics: Statics
+    ) -> BudgetError | None:
+        """Refuse for a leanest step that used more than its trace knows of."""
+        padded = {o: math.ceil(size * (1 + ran.limits.margin)) for o, size in needs.items()}
+        return self._refusal([option], padded, ran, statics)
+
+    def _refusal(
+        self, failed: list[str], needs: dict[str, int], leanest: Prediction, statics: Statics
+    ) -> BudgetError | None:
+        for option, size in needs.items():
             self.minimums[option] = max(self.minimums[option], size)
         if not failed:
             return None
         option = failed[0]
-        minimum = max(self.minimums[option], *(needs[option] for needs in steps))
         return refuse_step(
             option,
             self.sizes[option],
-            minimum,
-            self._breakdown(hardest, statics),
+            self.minimums[option],
+            self._breakdown(leanest, statics),
             self._options,
-            planner.trace.loss_out_of_reach,
+            leanest.planner.trace.loss_out_of_reach,
+            statics.lacks_state and option == MEMORY,
         )
 
     def _breakdown(self, prediction: Prediction, statics: Statics) -> dict[str, int]:

@@ -204,13 +204,15 @@ class CompiledPlans:
         """Every change of level compiles again, so levels only rise, and at most twice."""
         preferred = levels.preferred_level(self._controller.options)
         floor = {name: self._planned.get(name, preferred) for name in planner.names}
-        prediction = planner.decide(floor, costs, limits)
+        aimed = limits.aimed()
+        prediction = planner.decide(floor, costs, aimed)
         if not prediction.fits:
             # The first rise leaves room for batches twice as large; the second goes all the way.
             self._rises += any(name in self._planned for name in floor)
             spare = (limits.margin, 2 * limits.margin + 1, _ALL_THE_WAY)[min(2, self._rises)]
-            floor = planner.climb(floor, costs, replace(limits, margin=spare))
-            prediction = planner.decide(floor, costs, limits)
+            floor = planner.climb(floor, costs, replace(aimed, margin=spare))
+            prediction = planner.decide(floor, costs, aimed)
+        prediction = planner.planner.same_choices(prediction, costs, limits)
         # A model with no repeated blocks has layers within layers, which the outermost covers.
         covered = {m for name in floor for m in self._layers[name].module.modules()}
         inner = {n: levels.NONE for n, wrapper in self._layers.items() if wrapper.module in covered}

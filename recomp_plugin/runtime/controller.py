@@ -17,22 +17,29 @@ from torch.optim import Optimizer
 
 from recomp_plugin._torch import patches
 from recomp_plugin.config import Options
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.errors import BudgetError, ConfigError
 from recomp_plugin.execute.engines import Engines
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.planning.cache import PlanCache, touch
 from recomp_plugin.planning.planner import Prediction, segment_length
+from recomp_plugin.planning.shapes import Dims
 from recomp_plugin.planning.step_plan import StepPlan, StepResult, learning_plan
+from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.runtime import feedback
 from recomp_plugin.runtime.budget import Budget
 from recomp_plugin.runtime.context import StepContext
-from recomp_plugin.runtime.meter import Meter
+from recomp_plugin.runtime.forwards import outstanding_bytes
+from recomp_plugin.runtime.headroom import Headroom, is_out_of_memory
 from recomp_plugin.runtime.notices import Notices
+from recomp_plugin.runtime.overruns import Overruns
 from recomp_plugin.runtime.reporter import Reporter
 from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.runtime.step import Equipment
+from recomp_plugin.runtime.threads import Threads
 from recomp_plugin.runtime.updates import Updates
+from recomp_plugin.runtime.usage import usage_of
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tape.tape import ObservedHazards, Tape
@@ -60,7 +67,8 @@ class Controller:
         self._parallel = parallel
         self.updates = Updates(model, list_optimizers)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
-        self.budget = Budget(options, self.statics)
+        self._headroom = Headroom(self.notices)
+        self.budget = Budget(options, self.statics, self._headroom)
         self.engines = Engines(options)
         self.reporter = Reporter()
         self._meter = Meter(self.statics.device)
@@ -69,7 +77,11 @@ class Controller:
         self._plans.reprice(self.engines.current.host_seconds)
         self._first_plans = {traces: learning_plan(options, traces) for traces in (False, True)}
         self._hazards = ObservedHazards()
-        self._overruns = feedback.Overruns(self.budget, self.notices)
+        self._overruns = Overruns(self.budget, self.notices, self._plans)
+        self._threads = Threads()
+        # The plan of the step that has begun and not ended; and the dims of the last to be planned.
+        self._unfinished: Prediction | None = None
+        self._dims: Dims | None = None
         # Input signatures that need no tracing. Off for good once one hides two layer shapes.
         self._settled: OrderedDict[Hashable, None] = OrderedDict()
         self._entries_mislead = False
@@ -114,34 +126,60 @@ class Controller:
         if self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
         statics, meter, device = self.statics, self._meter, self.statics.device
-        gradients = statics.gradients_present()
-        held = {id(s): s.nbytes() for output in self._outputs if (s := output()) is not None}
-        # Rounded down to a page, so that a retained loss does not make every limit a new one.
-        leftovers = sum(held.values()) // 4096 * 4096
-        present = statics.weights + statics.optimizer_present + statics.communication_present()
-        meter.start_step(present + gradients + leftovers + signature.size)
+        gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)
+        known = statics.weights + statics.optimizer_present + statics.communication_present()
+        reading = meter.start_step(known + signature.size, gradients + leftovers)
+        self._headroom.note_start(reading, self._unfinished)
+        self._unfinished = None
+        if device.counts_only_tensors:
+            self.budget.note_other(reading.allocated - known - gradients - leftovers)
+        # Both are rounded, so that a retained loss does not make every limit a new one.
+        outstanding = outstanding_bytes() >> 16 << 16
+        stale = self.updates.gradients_are_stale
         limits = self.budget.limits(
-            statics, not gradients, leftovers, self.updates.gradients_are_stale
+            statics, not gradients, leftovers >> 12 << 12, stale, outstanding
         )
+        # Only a learning step makes sure of each draw.
+        must_learn = self._hazards.draws and not device.is_asynchronous and self._threads.are_more()
 
         tape = Tape(device, self._parallel.regathers_weights, self._hazards, meter.sample)
         # A tracer would see compiled code as one opaque operator.
         traces = not is_compiled and (
-            self._entries_mislead or (entry, signature) not in self._settled
+            must_learn or self._entries_mislead or (entry, signature) not in self._settled
         )
-        allocated = device.allocated if device.counts_allocations else int
         equipment = Equipment(
             tape,
             self.engines.current,
             meter,
-            Tracer(tape, statics.storage_ids(), allocated) if traces else None,
+            Tracer(tape, statics.storage_ids(), meter) if traces else None,
             self.engines.python_layers,
             self._segment,
             0 if self.options.has_budget else _LARGE_LOGITS * self.budget.device_limit,
             is_compiled,
+            statics.communication,
         )
         plan = self._first_plans[traces]
-        return StepContext(entry, signature, limits, plan, traces, is_compiled), equipment
+        context = StepContext(
+            entry,
+            signature,
+            limits,
+            plan,
+            traces,
+            is_compiled,
+            self._outputs,
+            outstanding,
+            must_learn,
+        )
+        return context, equipment
+
+    def passing_bytes(self, context: StepContext) -> tuple[int, int]:
+        """The gradients now; and those with what is left of the last step's outputs."""
+        gradients = self.statics.gradients_present()
+        return gradients, gradients + _bytes_alive(context.leftovers)
+
+    def note_failure(self, context: StepContext, error: BaseException) -> None:
+        if context.plan.prediction is not None and is_out_of_memory(error):
+            self._headroom.note_failure(context.plan.prediction)
 
     def autocast_dtype(self) -> torch.dtype | None:
         kind = self.statics.device.torch_device.type
@@ -150,10 +188,21 @@ class Controller:
 
     def plan_step(self, context: StepContext, first: Wrapper, signature: Signature) -> StepPlan:
         """The plan for a step whose ``first`` layer is being called with ``signature``."""
-        modes = first.module.training, self.autocast_dtype(), self.statics.form
+        statics, budget = self.statics, self.budget
+        flags = statics.device.kernel_flags()
+        modes = first.module.training, self.autocast_dtype(), flags, statics.form
         context.form = context.entry, context.signature.form, first.name, signature.form, modes
         context.dims = context.signature.dims + signature.dims
-        plan = context.plan = self._plans.plan(context.form, context.dims, context.limits)
+        plan = self._plans.plan(context.form, context.dims, context.limits)
+        shapes_change, self._dims = self._dims != context.dims, context.dims
+        if context.must_learn:
+            plan = self._first_plans[True]
+        elif plan.prediction is not None and plan.is_constrained:
+            peak = budget.predicted(plan.prediction, statics)
+            if self._headroom.make_room(statics.device, peak, budget.device_limit, shapes_change):
+                context.limits = self._limits_now(context)
+                plan = self._plans.lookup(context.form, context.dims, context.limits)
+        context.plan, self._unfinished = plan, plan.prediction
         entry = context.entry, context.signature
         if plan.traces:
             self._entries_mislead |= not (context.can_trace or plan.is_exact)
@@ -168,6 +217,7 @@ class Controller:
     def learn(self, context: StepContext, result: StepResult) -> None:
         """Take in a finished step, report on it, and raise if no plan can meet the budget."""
         start, plan = time.perf_counter() - result.closing_seconds, context.plan
+        context.output_bytes, self._unfinished = _bytes_alive(self._outputs), None
         self.updates.note_backward(
             not context.limits.fresh_gradients, context.gradients_at_backward > 0
         )
@@ -180,49 +230,71 @@ class Controller:
         planned = ran = plan.prediction
         refusal = None
         if result.trace is not None and context.form is not None:
-            planned, learnt = self._learn_trace(context, result.trace)
-            ran = learnt or planned
-            refusal = self.budget.check_step(learnt, planned, self.statics)
-            if refusal is None and not planned.fits:
-                feedback.warn_of_device(self.notices, self.budget, planned, self.statics)
+            ran = self._learn_trace(context, result.trace)
+        elif planned is not None and result.lean_calls:
+            ran = planned.planner.leaner(planned, result.lean_calls)
+        usage = usage_of(context, result, ran, self.statics)
+        if result.trace is not None and ran is not None:
+            if self.statics.device.counts_only_tensors:
+                self.budget.note_other(self.budget.other_allocated_bytes + usage.lasting)
+            planned, ran, refusal = self._plan_from_trace(context, ran)
         elif planned is not None:
             if not planned.fits:
                 refusal = self.budget.check_step(None, planned, self.statics)
-            if result.lean_calls:
-                ran = planned.planner.leaner(planned, result.lean_calls)
-            if self._overruns.tighten(context, result, self.statics) or result.departed:
+            if result.departed:
                 self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
-                self._settled.clear()
+        if refusal is None and ran is not None and self.options.rules.recomputes:
+            refusal = self._overruns.review(context, result, ran, usage, self.statics)
+        if result.generator_moved:
+            self._hazards.shares_generator = True
+            self._plans.forget()
+        if self._plans.awaits_trace(context.form):
+            self._settled.clear()
         if planned is not None:
             self.reporter.show(planned, self.engines.use(result, context.is_compiled))
         spent = 0.0 if self.statics.device.is_asynchronous else time.perf_counter() - start
-        self.reporter.log(feedback.metrics(result, spent, ran, self.budget, self.statics))
+        metrics = feedback.metrics(result, usage.total, spent, ran, self.budget, self.statics)
+        self.reporter.log(metrics)
         self._raise(refusal)
 
-    def _learn_trace(
-        self, context: StepContext, trace: Trace
-    ) -> tuple[Prediction, Prediction | None]:
-        """The plan for this shape from now on; and if this was a learning step, its own course."""
-        before, old = context.plan.prediction, context.limits
-        planner = self._plans.learn(context.form, context.dims, trace)
+    def _limits_now(self, context: StepContext) -> MemoryLimits:
+        old = context.limits
+        passing = old.fresh_gradients, old.leftover_bytes, old.stale_gradients
+        return self.budget.limits(self.statics, *passing, context.outstanding_bytes)
+
+    def _learn_trace(self, context: StepContext, trace: Trace) -> Prediction:
+        """Return the course that the traced step took."""
         statics = self._take_census()
         self.budget.measure_device(statics)
-        if before is not None:
-            self._overruns.explain(before, planner)
-        limits = self.budget.limits(
-            statics, old.fresh_gradients, old.leftover_bytes, old.stale_gradients
+        noise = statics.device.noise(len(trace.flops))
+        limits = self._limits_now(context)
+        return self._plans.learn(
+            context.form, context.dims, trace, limits, noise, statics.communication
         )
+
+    def _plan_from_trace(
+        self, context: StepContext, ran: Prediction
+    ) -> tuple[Prediction, Prediction, BudgetError | None]:
+        """The plan for this shape from now on, the traced step's own course, and any refusal."""
+        before, limits = context.plan.prediction, self._limits_now(context)
         planned = self._plans.lookup(context.form, context.dims, limits).prediction
         assert planned is not None
-        if before is None:
-            return planned, planner.learning(trace.costs(), limits)
-        if context.plan.is_exact:
+        ran = ran.planner.same_choices(ran, ran.costs, limits)
+        if before is not None and context.plan.is_exact:
             feedback.check_drift(self.notices, before, planned)
-        return planned, None
+        refusal = self.budget.check_step(ran if before is None else None, planned, self.statics)
+        if refusal is None and not planned.fits:
+            feedback.warn_of_device(self.notices, self.budget, planned, self.statics)
+        return planned, ran, refusal
 
     def _raise(self, refusal: BudgetError | None) -> None:
         if refusal is not None and not self.options.rules.recomputes:
             self.notices.warn("none", f"policy='{self.options.policy}' drops nothing. {refusal}")
             refusal = None
-        if (agreed := self._parallel.agree(refusal, self.budget.minimums)) is not None:
+        device = self.statics.device.torch_device
+        if (agreed := self._parallel.agree(refusal, self.budget.minimums, device)) is not None:
             raise agreed
+
+
+def _bytes_alive(storages: Sequence[weakref.ref[UntypedStorage]]) -> int:
+    return sum({id(s): s.nbytes() for each in storages if (s := each()) is not None}.values())

@@ -12,6 +12,19 @@ from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin._torch.tensors import tensors_in
 
 _KEY = "recomp_plugin"
+# By the id of its token, the bytes that each forward of any model holds until backward comes to
+# it, and for how many more steps they count.
+_HELD: dict[int, list[int]] = {}
+# One that still waits after so many more steps have begun is taken to be unused.
+_PATIENCE = 3
+
+
+def outstanding_bytes() -> int:
+    """Call once, as a step begins."""
+    waiting = list(_HELD.values())
+    for entry in waiting:
+        entry[1] -= 1
+    return sum(size for size, patience in waiting if patience >= 0)
 
 
 class _Token:
@@ -20,7 +33,11 @@ class _Token:
     def __init__(self, forwards: Forwards) -> None:
         self._forwards = weakref.ref(forwards)
 
+    def __del__(self, held: dict[int, list[int]] = _HELD) -> None:
+        held.pop(id(self), None)
+
     def __call__(self, _: Any) -> None:
+        _HELD.pop(id(self), None)
         if (forwards := self._forwards()) is not None:
             forwards.is_reached = True
             if forwards.on_backward is not None:
@@ -71,6 +88,10 @@ class Forwards:
                     node.register_prehook(also)
                 self.is_hooked = True
         return tensors
+
+    def note_held(self, size: int) -> None:
+        """The running forward has added ``size`` bytes."""
+        _HELD[id(self.running)] = [max(0, size), _PATIENCE]
 
     def are_behind(self, backward: BackwardPass) -> bool:
         """Whether the pass's graph holds a hooked output. This may walk all of it."""

@@ -7,17 +7,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
-from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from recomp_plugin.config import Options
-from recomp_plugin.errors import ConfigError
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.controller import Controller
 from recomp_plugin.runtime.inspection import ONE_LAYER, inspect_model
-from recomp_plugin.runtime.layers import find_layers, inside_compiler
+from recomp_plugin.runtime.layers import inside_compiler
+from recomp_plugin.runtime.models import check_model, layers_of
 from recomp_plugin.runtime.notices import announce
 from recomp_plugin.runtime.session import Session
 from recomp_plugin.runtime.wrapper import owners_within
@@ -42,18 +41,12 @@ class Handle:
         A host whose optimizers may come later, or be replaced, gives a function that lists them.
         Each step's metrics go to ``on_step``; or to ``log``, with the updates so far as ``step``.
         """
-        if not isinstance(model, nn.Module):
-            raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        if isinstance(model, ScriptModule):
-            raise ConfigError(
-                "The model is TorchScript, whose layers run without Python and cannot be wrapped. "
-                "Attach to the module that it was made from."
-            )
+        check_model(model)
         outermost = model if outermost is None else outermost
         parallel = Parallelism(outermost, options, every_rank)
         named = [] if callable(optimizers) else list(optimizers)
         try:
-            layers = parallel.fit_layers(model, find_layers(model, options.selectors))
+            layers = parallel.fit_layers(model, layers_of(model, options.selectors))
             layers = inside_compiler(layers)
             listed = optimizers if callable(optimizers) else named.copy
             controller = Controller(model, options, listed, parallel, len(layers))

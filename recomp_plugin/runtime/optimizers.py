@@ -38,8 +38,20 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.itemsize
 
 
+def _torch_names(optimizer: Optimizer) -> set[str]:
+    """Other packages use the same names for optimizers with quantised or factored state."""
+    own = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim"))
+    return {kind.__name__ for kind in own if kind is not Optimizer}
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    return bool(_torch_names(optimizer))
+
+
 def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
-    names = {kind.__name__ for kind in type(optimizer).__mro__}
+    names = _torch_names(optimizer)
+    if not names:  # No budget is refused on a guess, so its state counts once it exists.
+        return _Needs(0, 2, 1, 1)
     momentum = bool(group.get("momentum"))
     if "SGD" in names:
         nesterov = int(bool(group.get("nesterov")))
@@ -49,12 +61,17 @@ def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
     if "Adagrad" in names:
         return _Needs(1, 1, 1, 2)
     if "Adafactor" in names:
-        return _Needs(0, 2, 1, 2)
+        return _Needs(0, 1, 1, 1)
     if "Muon" in names:
-        return _Needs(1, 4, 1, 0)
-    if names & {"RAdam", "Adadelta", "Rprop"}:
+        return _Needs(1, 4, 0, 0)
+    if "ASGD" in names:
+        return _Needs(1, 0, 0, 1)
+    if "Adamax" in names:
+        return _Needs(2, 1, 0, 1)
+    if "RAdam" in names:
         return _Needs(2, 4, 1, 2)
-    # Adam's figures, which are also the guess for an unknown optimizer until its state exists.
+    if names & {"Adadelta", "Rprop"}:
+        return _Needs(2, 2, 1, 2)
     return _Needs(2 + bool(group.get("amsgrad")), 2, 1, 1)
 
 
@@ -75,16 +92,19 @@ def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
 def step_bytes(optimizer: Optimizer, device: torch.device) -> int:
     """The most that one ``step`` allocates and frees again."""
     most = 0
+    # These shrink weights in place, and take tensors one at a time on every device.
+    is_lone = bool(_torch_names(optimizer) & {"Adafactor", "Muon"})
     for group in optimizer.param_groups:
         if group.get("fused"):
             continue
         needs = _needs(optimizer, group)
         sizes = [bytes_on(device, [p]) for p in group["params"] if p.requires_grad]
         # Coupled weight decay and ``maximize`` work on a copy of the gradient.
-        decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
+        is_decoupled = group.get("decoupled_weight_decay", not is_known(optimizer) or is_lone)
+        decays = group.get("weight_decay") and not is_decoupled
         copies = int(bool(decays or group.get("maximize")))
         foreach = group.get("foreach", False)
-        if foreach or (foreach is None and device_for(device).prefers_foreach):
+        if foreach or (foreach is None and not is_lone and device_for(device).prefers_foreach):
             most = max(most, (needs.foreach + copies) * sum(sizes))
         for before, size in zip([0, *sizes], sizes, strict=False):
             most = max(most, (needs.current + copies) * size + needs.left_over * before)

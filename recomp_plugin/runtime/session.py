@@ -6,6 +6,7 @@ hands it the result. Invariant: at most one step is open, and only on one thread
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import weakref
@@ -72,8 +73,8 @@ class Session:
             if batch is not None and self._wrappers and not why_not_record():
                 self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
             yield
-        except BaseException:
-            self._abandon_scope(depth)
+        except BaseException as error:
+            self._abandon_scope(depth, error)
             raise
         finally:
             self._depth = depth
@@ -85,18 +86,23 @@ class Session:
             self._thread = threading.get_ident()
         self._depth += 1
 
-    def _abandon_scope(self, depth: int) -> None:
+    def _abandon_scope(self, depth: int, error: BaseException) -> None:
         """A traceback keeps the half-built graph alive, and the next forward would join it."""
         if not depth and self._step is not None and self._step.forwards.in_first:
             self._step.close()
+        if self._context is not None:
+            self._controller.note_failure(self._context, error)
 
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         # Inside a layer, its recorder sees the writes.
-        if current.layer is not None or not any(tape.has_anchors() for tape in open_tapes):
+        if current.layer is not None:
             return wrapper.original(*args, **kwargs)
-        return self._controller.engines.current.run_without_gradients(
-            wrapper.original, args, kwargs
-        )
+        forward, step = wrapper.original, self._step
+        if step is not None and step.takes_passes and self._thread == threading.get_ident():
+            forward = functools.partial(step.run_pass, forward)
+        if not any(tape.has_anchors() for tape in open_tapes):
+            return forward(*args, **kwargs)
+        return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
 
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         """Run a wrapped module, with gradients on."""
@@ -133,8 +139,8 @@ class Session:
                 if not wrapper.is_layer:
                     self._controller.note_outputs(outputs)
             return output
-        except BaseException:
-            self._abandon_scope(depth)
+        except BaseException as error:
+            self._abandon_scope(depth, error)
             raise
         finally:
             # No call comes before these, so no interrupt can.
@@ -180,11 +186,17 @@ class Session:
         # Another thread may be training another model.
         if self._thread != threading.get_ident() and not step.forwards.are_behind(backward):
             return run()
-        context.gradients_at_backward = self._controller.statics.gradients_present()
-        gradients = step.run_backward(backward, run)
+        controller, all_gradients = self._controller, self._controller.statics.gradients
+        context.gradients_at_backward, passing = controller.passing_bytes(context)
+        arriving = all_gradients - context.gradients_at_backward
+        try:
+            gradients = step.run_backward(backward, run, passing, arriving)
+        except BaseException as error:
+            controller.note_failure(context, error)
+            raise
         if step.is_reached and backward.is_last and not self._model_depth:
             try:
-                result = step.finish()
+                result = step.finish(controller.passing_bytes(context)[1] if arriving else passing)
             finally:
                 step.close()
             self._step = None

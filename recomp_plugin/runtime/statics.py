@@ -49,12 +49,16 @@ class Statics:
         states = [optimizer_memory.state_bytes(o, where) for o in optimizers]
         self.optimizer_present = sum(present for present, _ in states)
         self.optimizer = sum(expected for _, expected in states)
+        self.lacks_state = not all(o.state or optimizer_memory.is_known(o) for o in optimizers)
+        # Blocks are larger than their tensors. For those that exist, the allocator has said so.
+        copies = 1 + (self.optimizer - self.optimizer_present) / max(1, self.gradients)
+        self.rounding = round(copies * sum(map(self.device.rounding, self._gradient_sizes)))
         steps = (optimizer_memory.step_bytes(o, where) for o in optimizers)
         self._buckets = parallel.lasting_bytes(self.gradients)
         gathered, freed = parallel.step_bytes(self.device)
         self.communication = self._buckets + gathered
         # What is in memory throughout every step, once training is under way.
-        self.fixed = self.weights + self.optimizer + self.communication
+        self.fixed = self.weights + self.optimizer + self.communication + self.rounding
         # The optimizer's temporaries can use the room that gathered weights have left by then.
         self.optimizer_step = max(0, max(steps, default=0) - freed)
 
@@ -82,7 +86,8 @@ class Statics:
 
     def breakdown(self) -> dict[str, int]:
         parts = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
-        return parts | ({"communication buffers": self.communication} if self.communication else {})
+        others = {"communication buffers": self.communication, "rounding": self.rounding}
+        return parts | {name: size for name, size in others.items() if size}
 
     def storage_ids(self) -> Container[int]:
         tensors = [*self._parameters, *self._model.buffers()]

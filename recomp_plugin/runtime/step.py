@@ -13,24 +13,30 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from recomp_plugin._torch import patches
-from recomp_plugin._torch.autograd import BackwardPass
+from recomp_plugin._torch.autograd import BackwardPass, current_pass
+from recomp_plugin._torch.modes import why_not_record
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.execute.compiled import CompiledExecutor
 from recomp_plugin.execute.executor import Engine, Executor, LayerCall
 from recomp_plugin.execute.loss import LossWatch
 from recomp_plugin.execute.python import TracingExecutor
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.program import KEEP_ALL, LayerProgram
-from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
+from recomp_plugin.planning.step_plan import CallKey, Level, PlannedCall, StepPlan, StepResult
 from recomp_plugin.runtime.forwards import Forwards
-from recomp_plugin.runtime.meter import Meter
+from recomp_plugin.runtime.growth import Growth
+from recomp_plugin.runtime.threads import generator_digest
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.tape import Tape
-from recomp_plugin.tracing.signature import Signature
+from recomp_plugin.tracing.peak_watch import PeakWatch
+from recomp_plugin.tracing.signature import Signature, signature_of
 from recomp_plugin.tracing.tracer import Tracer
 
 # The loss head's backward is often the peak, so memory is sampled at this many nodes from the loss.
 _HEAD_NODES = 6
 _SHRUNK = 0.95
+# Further forwards without gradients are taken for an evaluation that an unused graph has outlived.
+_MOST_PASSES = 32
 _COMPILED = CompiledExecutor()
 _IN_SEGMENT = "the layers of a sqrt segment share one engine"
 
@@ -50,6 +56,8 @@ class Equipment(NamedTuple):
     # Where the plan does not say, logits of this many bytes have their loss taken in blocks.
     large_logits: float
     is_compiled: bool
+    # The most that a parallel strategy's buffers add to a reading.
+    communication_bytes: int
 
 
 class Step:
@@ -60,7 +68,11 @@ class Step:
         self.is_planned = False
         self.result = StepResult()
         self.tape, self._engine, self.meter, self._tracer = equipment[:4]
-        self._python_layers, self._segment, self._large_logits, self._is_compiled = equipment[4:]
+        self._python_layers, self._segment, self._large_logits, self._is_compiled = equipment[4:8]
+        self.result.at_start = Level(0, self.meter.beside)
+        self._growth = Growth(self.meter, equipment.communication_bytes)
+        self._level_at_forward = self._passes = 0
+        self._in_pass = False
         self._executor: Executor = self._engine
         if self._tracer is not None:
             self._executor = TracingExecutor(self._tracer)
@@ -88,6 +100,8 @@ class Step:
             self._tracer is not None or plan.prediction is None or self.result.outgrown
         )
         self.meter.is_sparing = not self._is_unsure
+        if not self._is_compiled:
+            self._growth.follow(plan)
         # Recipes reach across a segment, but not from one engine's tape into the other's.
         if self._segment > 1 and (
             self._python_layers or any(call.python_only for call in plan.calls.values())
@@ -102,6 +116,8 @@ class Step:
             self._tracer.begin_forward()
         if self.is_planned:
             self._watch_loss()
+            if self._growth.reads_layers or self._is_unsure:
+                self._level_at_forward = self.meter.read()
 
     def end_forward(self) -> None:
         if self.forwards.running is not None:
@@ -111,8 +127,8 @@ class Step:
             if self._tracer is not None:
                 self._tracer.end_forward()
             self.tape.end_forward()
-            if self._is_unsure:
-                self.meter.sample()
+            if self._growth.reads_layers or self._is_unsure:
+                self.forwards.note_held(self.meter.read() - self._level_at_forward)
             self.tape.work.recording_seconds += time.perf_counter() - start
             self.forwards.running = None
 
@@ -194,6 +210,9 @@ class Step:
             self._outgrow()
         elif self.later_forwards and signature.size < _SHRUNK * planned.most_input_bytes:
             result.shrank = True
+        reads = self._growth.reads_layers and not result.outgrown
+        if reads and self._growth.will_overrun(self.meter.read(), planned.level):
+            self._outgrow()
         if result.outgrown and plan.is_constrained and planned.program is not plan.leanest:
             result.lean_calls.add(planned.number)
             return plan.leanest
@@ -202,39 +221,83 @@ class Step:
     def _outgrow(self) -> None:
         self.result.departed = self.result.outgrown = self._is_unsure = True
         self.meter.is_sparing = False
-        self._watch_loss()
+        if self.forwards.running is not None:
+            self._watch_loss()
 
-    def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
+    @property
+    def takes_passes(self) -> bool:
+        """Whether a forward without gradients that begins now adds to this step's memory."""
+        is_busy = self._in_pass or self._is_compiled or self._passes >= _MOST_PASSES
+        return self.is_open and not is_busy and current_pass() == -1 and not why_not_record()
+
+    def run_pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a forward without gradients, such as one that makes the step's targets."""
+        signature, tracer, expected = signature_of(args, kwargs), self._tracer, self.plan.passes
+        is_known = self._passes < len(expected) and signature.size <= expected[self._passes]
+        is_between = tracer is not None and self.forwards.running is None
+        self._passes += 1
+        try:
+            self._in_pass = True
+            if tracer is not None:
+                tracer.note_pass(signature)
+                if is_between:
+                    tracer.begin_forward()
+            elif not is_known and self.plan.prediction is not None:
+                self._outgrow()
+                return PeakWatch(self.meter).forward(forward, *args, **kwargs)
+            return forward(*args, **kwargs)
+        finally:
+            self._in_pass = False
+            if tracer is not None and is_between:
+                tracer.end_forward()
+
+    def run_backward(
+        self, backward: BackwardPass, run: Callable[[], Any], passing: int, arriving: int
+    ) -> Any:
+        """``passing`` is the bytes of gradients and old outputs now, and ``arriving`` those of the
+        gradients that have no buffer yet."""
         start, meter, self.forwards.is_reached = time.perf_counter(), self.meter, False
         self.tape.end_forward()
-        self.result.bytes_at_backward, hooks = meter.level(), []
+        result, hooks = self.result, []
+        result.at_backward = Level(meter.read(passing=passing), meter.beside)
+        result.kept_graph = backward.keeps_graph
+        growth, level = self._growth, result.at_backward.activations
+        if growth.keeps_more_graph(backward) or growth.starts_backward_higher(level):
+            self._outgrow()
+        result.was_watched = result.outgrown and self._tracer is None and not self._is_compiled
+        digest = generator_digest(self.tape) if self.tape.hazards.draws else None
         try:
+            if self._tracer is not None or result.was_watched:
+                with (self._tracer or PeakWatch(meter)).backward(backward):
+                    return run()
+            meter.beside += arriving
             head = backward.nodes() if self._is_unsure or self.plan.peak_call is None else ()
             for node in itertools.islice(head, _HEAD_NODES):
                 if not hasattr(node, "variable"):
                     hooks.append(node.register_hook(meter.sample))
             self.tape.work.recording_seconds += time.perf_counter() - start
-            if self._tracer is None:
-                return run()
-            with self._tracer.backward(backward):
-                return run()
+            return run()
         except BaseException:
             self.close()
             raise
         finally:
             for hook in hooks if backward.keeps_graph else ():
                 hook.remove()
+            if digest is not None:
+                result.generator_moved |= generator_digest(self.tape) not in (None, digest)
 
     @property
     def is_reached(self) -> bool:
         """Whether the last backward pass ran through this step's forwards."""
         return self.is_open and (self.forwards.is_reached or self.forwards.unhooked is not None)
 
-    def finish(self) -> StepResult:
-        """Call after the last backward."""
+    def finish(self, passing: int) -> StepResult:
+        """Call after the last backward, with the bytes of gradients and old outputs then."""
         start, result, meter = time.perf_counter(), self.result, self.meter
         backward_waits_for_host = meter.waits_for_host()
-        result.seconds, result.peak_bytes = meter.stop_step(), meter.peak
+        result.at_end = Level(meter.read(passing=passing), meter.beside)
+        result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
+        result.seconds, result.calls = meter.stop_step(), self.calls
         result.overhead_seconds = self._overhead(backward_waits_for_host)
         result.departed |= 0 < self.calls < len(self.plan.calls)
         self.end_forward()

@@ -117,6 +117,7 @@ class Operator:
         # Whether some calls can be replayed and others cannot.
         self.conditional = self.transfers or self.random or base == "_grouped_mm"
         self.dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
+        self.generator_at = next((i for i, a in enumerate(arguments) if a.name == "generator"), -1)
 
         self.kind = _kind(base, full_name, self.random)
         self.multiplies = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION)

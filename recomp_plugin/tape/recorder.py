@@ -37,6 +37,7 @@ from recomp_plugin.tape.values import Anchor, Blank, LayerRecord, Read, Recipe, 
 
 _UNPACK = methodcaller("unpack")
 _NO_KWARGS: dict[str, Any] = {}
+SHARED_GENERATOR = "another thread draws from its generator"
 
 
 class Unreplayable(Exception):
@@ -59,6 +60,7 @@ class Recorder(Packer, Mode):
         self._follows_hooks = True
         self._path, self._actions, self._quiet = program.path, program.actions, program.quiet
         self._work = tape.work
+        self._kept_off_path = tape.hazards.unrepeatable
 
     def begin(self) -> None:
         if not self.tape.in_forward:
@@ -121,11 +123,13 @@ class Recorder(Packer, Mode):
     def _advance(self, op: Operator) -> Action | None:
         position, hooked = self.position, self.program.hooked
         if position >= len(self._path) or self._path[position] is not op:
-            return self._find_way_back(op)
+            action = self._find_way_back(op)
+            return None if op.identity in self._kept_off_path else action
         self.position = position + 1
         if hooked[position] != hooked[position + 1] and self._follows_hooks:
             self.hooks.want(hooked[position + 1])
-        return self._actions[position]
+        is_doubtful = self.departed and op.identity in self._kept_off_path
+        return None if is_doubtful else self._actions[position]
 
     def _find_way_back(self, op: Operator) -> Action | None:
         if not self._path:
@@ -179,6 +183,8 @@ class Recorder(Packer, Mode):
                 self._drop(recipe, index, output)
                 recipe.settings = recipe.settings or SETTINGS[output.is_cpu, op.heavy]
         recipe.wanted_settings = read_settings(recipe.settings)
+        if recipe.random and is_plain(first := tensors_in(result)[0]):
+            recipe.probed = probe(first, first.untyped_storage())
         if recipe.reads and recipe.args[0] is recipe.reads[0]:
             twin_fits = op.twin is not None and can_overwrite(args[0], result)
             recipe.can_overwrite = op.in_place or twin_fits
@@ -244,8 +250,11 @@ class Recorder(Packer, Mode):
             }
             if len(devices) > 1:
                 return "copies between devices"
-        if op.random and op.draws(args) and generator_for(args, kwargs) is None:
-            return "its generator cannot be rewound"
+        if op.random and op.draws(args):
+            if generator_for(args, kwargs) is None:
+                return "its generator cannot be rewound"
+            if self.tape.hazards.shares_generator:
+                return SHARED_GENERATOR
         return ""
 
     def _capture(self, items: Any, inputs: list[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -37,6 +37,13 @@ class ObservedHazards:
     notices_modes: bool = False
     # Layers with an anchor that code outside the layers overwrites.
     overwritten: set[str] = field(default_factory=set)
+    # Whether its layers draw random numbers, and whether another thread uses the same generator.
+    draws: bool = False
+    shares_generator: bool = False
+    # Calls that gave other bits when run again. And every operator that has had a call which does
+    # not repeat: away from a traced path nothing tells its calls apart, so all are kept.
+    unrepeatable_calls: set[Hashable] = field(default_factory=set)
+    unrepeatable: set[str] = field(default_factory=set)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 from recomp_plugin._torch.modes import call_below_modes, count_dispatch_modes
 from recomp_plugin._torch.settings import Setting, read_settings, restored
 from recomp_plugin._torch.tensors import alias, version_of
-from recomp_plugin.errors import anchor_changed
+from recomp_plugin.errors import anchor_changed, replay_differs
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
@@ -144,6 +144,7 @@ class Recipe:
         "operator",
         "order",
         "outputs",
+        "probed",
         "random",
         "reads",
         "settings",
@@ -170,6 +171,8 @@ class Recipe:
         self.settings: tuple[Setting, ...] = ()
         self.wanted_settings: list[Any] = []
         self.random: tuple[torch.Generator, Tensor] | None = None
+        # A few bytes of a random result, which another thread's draw may have got ahead of.
+        self.probed: bytes | None = None
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []
         # Whether the result can take the memory of the first argument, a dropped value.
         self.can_overwrite = False
@@ -204,11 +207,22 @@ class Recipe:
                 call = operator.call_twin or call
             elif operator.in_place:
                 args[0] = view_storage(args[0].untyped_storage().clone(), self.args[0].geometry)
+        random = self.random
+        if random and operator and operator.generator_at >= 0 and random[0].device.type == "cpu":
+            kwargs, random = kwargs | {"generator": generator_at(random[1])}, None
         if count_dispatch_modes():
             call = partial(call_below_modes, operator and operator.func, call)
-        if self.random is None and read_settings(self.settings) == self.wanted_settings:
+        if random is None and read_settings(self.settings) == self.wanted_settings:
             result = call(*args, **kwargs)
         else:
-            with restored(self.settings, self.wanted_settings, self.random):
+            with restored(self.settings, self.wanted_settings, random):
                 result = call(*args, **kwargs)
-        return tuple(result) if isinstance(result, tuple | list) else (result,)
+        results = tuple(result) if isinstance(result, tuple | list) else (result,)
+        if self.probed and self.probed != probe(results[0], results[0].untyped_storage()):
+            raise replay_differs(self.layer.name, self.name)
+        return results
+
+
+def generator_at(state: Tensor) -> torch.Generator:
+    """A CPU generator that no other thread can draw from, or be disturbed through."""
+    return torch.Generator().set_state(state)

@@ -18,17 +18,19 @@ from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin._torch.operators import schema_of
 from recomp_plugin._torch.tensors import is_weight, tensors_in
-from recomp_plugin.planning.program import LayerProgram
+from recomp_plugin.planning.program import Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Kind, Operation, Origin, Save, TracedCall
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.placements import STORED_FORMS
+from recomp_plugin.tape.placements.packed import PackedMask
 from recomp_plugin.tape.rebinding import Source, source_of
-from recomp_plugin.tape.recorder import Recorder, can_overwrite
+from recomp_plugin.tape.recorder import SHARED_GENERATOR, Recorder, Unreplayable, can_overwrite
 from recomp_plugin.tape.saved import Kept, Wrapped
 from recomp_plugin.tape.storage import covers_storage, fingerprint, is_plain, storage_of
-from recomp_plugin.tape.values import LayerRecord
-from recomp_plugin.tracing.ledger import Entry, Ledger
+from recomp_plugin.tape.values import LayerRecord, Recipe
+from recomp_plugin.tracing.ledger import Entry
 from recomp_plugin.tracing.notes import Notes
+from recomp_plugin.tracing.repeats import can_try_draw
 
 _FOREIGN = "given to a custom function or foreign kernel"
 
@@ -44,6 +46,9 @@ class TracedLayer(Recorder):
         self._ledger = notes.ledger
         self._call = call
         self._follows_hooks = False
+        # Here each call is judged alone, and this is what is held against the one that is running.
+        self._kept_off_path = set()
+        self._unrepeatable = ""
 
     def start(self) -> None:
         self._notes.layer = self
@@ -57,6 +62,11 @@ class TracedLayer(Recorder):
         if op.base == "_grouped_mm" and _leaves_rows_unwritten(*args[:3]):
             return "leaves rows unwritten"
         return super().why_pinned(op, args, kwargs)
+
+    def _recipe(self, op: Operator, args: Any, kwargs: Any, copies: int) -> Recipe:
+        if self._unrepeatable:
+            raise Unreplayable
+        return super()._recipe(op, args, kwargs, copies)
 
     def trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         notes, ledger, call = self._notes, self._ledger, self._call
@@ -80,7 +90,14 @@ class TracedLayer(Recorder):
             return self.__torch_dispatch__(op.func, (), args, kwargs)
 
         key = (op, *((t.dtype, *t.shape, *t.stride()) for t in inputs if not pin))
+        repeats, is_tried = notes.repeats, notes.is_real and not pin
+        self._unrepeatable = repeats.known_reason(op, args, key) if is_tried else ""
         result, scratch = notes.call(op, args, kwargs, inputs, run)
+        if is_tried:
+            pin = self._unrepeatable or self._try_again(op, args, kwargs, result, key)
+        if pin == SHARED_GENERATOR or (pin and is_tried):
+            self._keep_results(op, result, is_mask=pin == SHARED_GENERATOR)
+            self.tape.hazards.unrepeatable.add(op.identity)
         for entry in notes.entries(written):
             ledger.overwrite(entry, _FOREIGN if op.foreign else "")
         outputs, cost = tensors_in(result), len(ledger.trace.flops) - 1
@@ -101,6 +118,8 @@ class TracedLayer(Recorder):
             in_place=op.in_place and not blank,
             reusable=not pin and op.twin is not None and can_overwrite(args[0], result),
         )
+        recipe = self._recipe_of(outputs)
+        operation.was_dropped = recipe is not None and recipe.operator is not None
         if self.is_on_path(op):
             call.path.append(op)
         call.has_hooks |= not self.hooks.are_innermost
@@ -108,9 +127,35 @@ class TracedLayer(Recorder):
         if not pin and op.draws(args):
             size = self.tape.device.generator_state_bytes
             operation.generator_state = ledger.allocate(size, Origin.PLAN, ledger.time, ledger.time)
-        if not pin and operation.outputs and is_plain(outputs[-1]):
+        if pin in ("", SHARED_GENERATOR) and operation.outputs and is_plain(outputs[-1]):
             self._offer_stored_form(operation, op, outputs[-1])
         return result
+
+    def _try_again(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
+        repeats = self._notes.repeats
+        if not repeats.races(op, args, kwargs):
+            return repeats.try_kernel(op, args, kwargs, result, key)
+        recipe = self._recipe_of(tensors_in(result))
+        if recipe is None or recipe.random is None:
+            return ""
+        if can_try_draw(op, args):
+            return repeats.try_draw(op, args, kwargs, result, recipe.random[1])
+        # Its replay would use the common generator, and this step has yet to show that to be safe.
+        self._keep_results(op, result)
+        return ""
+
+    def _recipe_of(self, outputs: list[Tensor]) -> Recipe | None:
+        storage = storage_of(outputs[-1]) if outputs else None
+        value = None if storage is None else self.tape.dropped(storage)
+        return None if value is None else value.recipe
+
+    def _keep_results(self, op: Operator, result: Any, is_mask: bool = False) -> None:
+        """Take back their recipe, before autograd has saved any. A mask can still go into bits."""
+        outputs = tensors_in(result)
+        for tensor in outputs:
+            self.tape.values.pop(id(storage_of(tensor)), None)
+        if is_mask and self.program.default is not None:
+            self._store(op, Action(PackedMask.placement), outputs[-1])
 
     def _offer_stored_form(self, operation: Operation, op: Operator, tensor: Tensor) -> None:
         """Put the stored form between the operator and its last result, as a value of its own."""
@@ -137,13 +182,14 @@ class TracedLayer(Recorder):
                 [value],
                 [scratch],
                 placement=form.placement,
+                was_dropped=self._recipe_of([tensor]) is not None,
             )
         )
 
-    def _verify(self, tensor: Tensor) -> Entry | None:
+    def _verify(self, tensor: Tensor, is_own: bool = False) -> Entry | None:
         """Note that the layer reads ``tensor``, and pin it if it changed behind the dispatcher."""
         trace = self._ledger.trace
-        entry, storage = self._ledger.entry(tensor, Origin.INPUT), storage_of(tensor)
+        entry, storage = self._notes.entry(tensor, is_own), storage_of(tensor)
         if entry is None or storage is None:
             return None
         if not is_weight(tensor):
@@ -181,7 +227,8 @@ class TracedLayer(Recorder):
     @never_compile
     def pack(self, tensor: Tensor) -> Any:
         with unrecorded():
-            entry = self._verify(tensor)
+            # What a custom function was given has been entered already.
+            entry = self._verify(tensor, is_own=self.function_depth > 0)
             packed = super().pack(tensor)
             if isinstance(packed, Kept) and entry is not None and not is_weight(tensor):
                 packed.tensor = packed.tensor.detach()  # Not to count as a natural holder.
@@ -189,7 +236,7 @@ class TracedLayer(Recorder):
             return packed
         save = Save(entry.version, len(self._call.path), next_node_number())
         self._call.saves.append(save)
-        return _TracedSave(packed, source_of(tensor), save, self._ledger)
+        return _TracedSave(packed, source_of(tensor), save, self._notes)
 
     @never_compile
     def note_hidden_writes(self, tensors: list[Tensor]) -> None:
@@ -206,16 +253,19 @@ def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = No
 
 
 class _TracedSave:
-    def __init__(self, packed: Any, source: Source, save: Save, ledger: Ledger) -> None:
+    def __init__(self, packed: Any, source: Source, save: Save, notes: Notes) -> None:
         self._source = source
         self._packed = packed
         self._save = save
-        self._ledger = ledger
+        self._ledger = notes.ledger
+        self._unpacked = notes.nodes.unpacked
 
     def unpack(self) -> Any:
         if self._ledger.trace.end == NEVER:
             self._save.unpacked.append(self._ledger.tick())
         tensor = self._packed.unpack()
+        if torch.is_grad_enabled() and (storage := storage_of(tensor)) is not None:
+            self._unpacked.add(storage)
         return tensor if self._source.rebound is None else self._source.rebound
 
     def __del__(self) -> None:

@@ -48,6 +48,11 @@ class Ledger:
         self.time += 1
         return self.time
 
+    @property
+    def before_next(self) -> float:
+        """After all that the last operator freed, and before the next one runs."""
+        return self.time + 0.75
+
     def find(self, tensor: Tensor) -> Entry | None:
         return self._live.get(address_of(tensor))
 

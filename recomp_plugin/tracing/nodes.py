@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import math
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from recomp_plugin._torch.autograd import BackwardPass, number_of
+from recomp_plugin._torch.autograd import BackwardPass, next_node_number, number_of
 from recomp_plugin._torch.modes import Mode
 from recomp_plugin._torch.tensors import local, tensors_in
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
+from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tracing.ledger import Ledger
 
 # Under a dispatch mode these take another formula, which rounds differently. They run unwatched,
@@ -27,10 +30,22 @@ _MODE_SENSITIVE = re.compile(
     r"(Prod|Cumprod|Cummax|Cummin|Trace|MaskedSelect|Linalg(?!VectorNorm)\w*|Ormqr)Backward\d"
     r"|(MaskedFill|IndexFill|Max|Min)Backward1|(Median|Nanmedian)Backward0"
 )
+# Below this, growth of the heap is the interpreter's and not a tensor's.
+_NOISE = 1 << 14
+
+
+def is_mode_sensitive(node: Any) -> bool:
+    return bool(_MODE_SENSITIVE.fullmatch(node.name()))
+
+
+def note_arrival(meter: Meter, node: Any, gradients: Any) -> None:
+    """A leaf's first gradient becomes its buffer, which is no activation."""
+    if gradients[0] is not None and node.variable.grad is None:
+        meter.beside += _bytes(gradients[0])
 
 
 class NodeWatch:
-    def __init__(self, mode: Mode, ledger: Ledger) -> None:
+    def __init__(self, mode: Mode, ledger: Ledger, meter: Meter | None) -> None:
         self.active = False
         # Sequence numbers of the nodes that traced code made, and when such code last ended.
         self.traced: list[range] = []
@@ -39,7 +54,16 @@ class NodeWatch:
         self.found_late = 0
         self._mode = mode
         self._ledger = ledger
-        self._outside = False
+        self._meter = meter if meter is not None and meter.device.counts_allocations else None
+        self._first_node = next_node_number()
+        # Whether untraced code made the running node; and whether before the step began.
+        self._outside = self._is_older = False
+        # Such a node may rebuild what it saved, as another attached model's does. The level when
+        # it began or last ran an operator; and the bytes rebuilt that no operator has read yet.
+        self._level = 0
+        self._rebuilt = 0
+        # What this step's own layers have handed to a backward that builds a graph.
+        self.unpacked: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._arrived: set[tuple[Any, int]] = set()
         self._sums: dict[tuple[Any, int], int] = {}
 
@@ -49,6 +73,8 @@ class NodeWatch:
         for node in backward.nodes():
             if hasattr(node, "variable"):
                 hooks.append(node.register_hook(partial(self._accumulated, node)))
+                if self._meter is not None:
+                    hooks.append(node.register_prehook(partial(note_arrival, self._meter, node)))
             else:
                 hooks.append(node.register_prehook(partial(self._enter, node)))
                 hooks.append(node.register_hook(partial(self._exit, node)))
@@ -62,17 +88,40 @@ class NodeWatch:
             for hook in hooks:
                 hook.remove()
 
+    def is_of_this_step(self, node: Any) -> bool:
+        return self._first_node <= number_of(node) < next_node_number()
+
+    def note_level(self) -> None:
+        if self.active and self._outside and self._meter is not None:
+            self._level = self._meter.read()
+
     def note_inputs(self, tensors: list[Tensor]) -> None:
+        """Enter what a node that untraced code made turns out to have saved."""
+        ledger = self._ledger
+        if self._outside and self._meter is not None:
+            growth = self._meter.read() - self._level
+            self._rebuilt += growth * (growth >= _NOISE)
         for tensor in tensors if self._outside else ():
-            if self._ledger.find(tensor) is None:
-                entry = self._ledger.entry(tensor, Origin.STEP, self.gap_start)
-                if entry is not None and entry.buffer.origin is Origin.STEP:
-                    self.found_late += entry.buffer.size
+            if ledger.find(tensor) is None and not (
+                self.unpacked and storage_of(tensor) in self.unpacked
+            ):
+                origin = Origin.INPUT if self._is_older else Origin.STEP
+                entry = ledger.entry(tensor, origin, NEVER if self._is_older else self.gap_start)
+                if entry is None or entry.buffer.origin is not origin:
+                    continue
+                buffer = entry.buffer
+                if _NOISE <= buffer.size <= self._rebuilt + _NOISE // 2:
+                    self._rebuilt -= buffer.size
+                    buffer.origin, buffer.born = Origin.STEP, ledger.before_next
+                elif not self._is_older:
+                    self.found_late += buffer.size
 
     def _enter(self, node: Any, gradients: Any) -> None:
         ledger, name = self._ledger, node.name()
         self._receive(node, gradients)
         self._outside = not any(number_of(node) in stretch for stretch in self.traced)
+        self._is_older = number_of(node) < self._first_node
+        self.note_level()
         if self._outside and name.startswith("NllLoss"):
             ledger.trace.loss_out_of_reach = True
         # A loss head that can run in several ways says what each would take.
@@ -80,7 +129,7 @@ class NodeWatch:
             time = ledger.tick()
             index = ledger.allocate(size, Origin.LOSS, time, time + 0.25, shape)
             ledger.trace.buffers[index].loss_head = way
-        if not _MODE_SENSITIVE.fullmatch(name):
+        if not is_mode_sensitive(node):
             self._mode.start()
 
     def _receive(self, node: Any, gradients: Any) -> None:

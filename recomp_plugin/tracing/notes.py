@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin.devices import Device
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import address_of, is_plain, storage_of
@@ -16,15 +18,26 @@ from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Recipe
 from recomp_plugin.tracing.ledger import Entry, Ledger
 from recomp_plugin.tracing.nodes import NodeWatch
+from recomp_plugin.tracing.repeats import Repeats
 from recomp_plugin.tracing.timings import Timings
+
+_SMALL = 1 << 15
+
+
+def is_worth_reading(device: Device, outputs: list[Tensor], workspace: int) -> bool:
+    """Reading a heap walks all of its free blocks, and a small call is lost in its noise."""
+    size = workspace + sum(tensor.nbytes for tensor in outputs if is_plain(tensor))
+    return device.counts_only_tensors or (device.counts_allocations and size >= _SMALL)
 
 
 class Notes:
-    def __init__(self, tape: Tape, ledger: Ledger, nodes: NodeWatch, is_real: bool) -> None:
+    def __init__(self, tape: Tape, ledger: Ledger, nodes: NodeWatch, meter: Meter | None) -> None:
+        """With no ``meter``, the step is on fake tensors."""
         self.tape = tape
         self.ledger = ledger
         self.trace = ledger.trace
-        self.is_real = is_real
+        self.is_real = meter is not None
+        self.repeats = Repeats(tape)
         # The recorder of the layer that is running.
         self.layer: Any = None
         self.timings = Timings()
@@ -32,18 +45,37 @@ class Notes:
         self.recipe_keys: dict[int, Hashable] = {}
         # How long the last call took, without the notes on it.
         self.call_seconds = 0.0
-        self._nodes = nodes
+        self.nodes = nodes
+        self._meter = meter
         self._collective: int | None = None
 
     def needs_python(self, reason: str) -> None:
         """The running layer has done something that the native engine would see differently."""
-        if self.layer is not None and not self._nodes.active:
+        if self.layer is not None and not self.nodes.active:
             call = self.trace.calls[-1]
             call.python_only = call.python_only or reason
 
     def entries(self, tensors: list[Tensor]) -> list[Entry]:
-        entries = (self.ledger.entry(tensor, Origin.INPUT) for tensor in tensors)
-        return [entry for entry in entries if entry is not None]
+        return [entry for entry in map(self.entry, tensors) if entry is not None]
+
+    def entry(self, tensor: Tensor, is_own: bool = False) -> Entry | None:
+        """A tensor that no operator made is older than the step, unless its node or the caller,
+        with ``is_own``, says that code behind the dispatcher has just made it."""
+        ledger = self.ledger
+        if ledger.find(tensor) is None and not is_weight(tensor):
+            node = tensor.grad_fn
+            if is_own or (node is not None and self.nodes.is_of_this_step(node)):
+                return ledger.entry(tensor, Origin.STEP, ledger.before_next)
+        return ledger.entry(tensor, Origin.INPUT)
+
+    def read_allocator(self) -> int:
+        """Enter a reading in the trace, and return the activations."""
+        meter = self._meter
+        if meter is None or not meter.device.counts_allocations:
+            return 0
+        level = meter.read()
+        self.trace.readings.append((self.ledger.time, level, meter.recent_peak))
+        return level
 
     def write(self, tensor: Tensor, pin: str = "") -> None:
         """``tensor`` is about to be written by something that no recorder is watching."""
@@ -63,7 +95,7 @@ class Notes:
     def outputs(self, inputs: list[Tensor], outputs: list[Tensor], born: float) -> None:
         ledger = self.ledger
         for tensor in outputs:
-            if not self._nodes.active:
+            if not self.nodes.active:
                 if (entry := ledger.entry(tensor, Origin.STEP, born)) is not None:
                     ledger.watch(tensor, entry)
             # In backward an old storage need not be in the ledger: it may have been rebuilt.
@@ -83,6 +115,8 @@ class Notes:
         terms = device.workspace(before, op.func, args, kwargs, result) if dense else []
         now = ledger.tick()
         self.outputs(inputs, outputs, now)
+        if self.is_real and is_worth_reading(device, outputs, sum(terms)):
+            self.read_allocator()
         if op.collective:
             self.end_collective(now)
             size = sum(tensor.nbytes for tensor in outputs)

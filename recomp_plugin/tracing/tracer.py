@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,8 +20,10 @@ from recomp_plugin._torch.autograd import BackwardPass, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import Mode, under_fake_tensors
 from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
+from recomp_plugin.planning.unexplained import stretches
 from recomp_plugin.tape.operators import Operator, operator
 from recomp_plugin.tape.recorder import Recorder
 from recomp_plugin.tape.storage import is_plain
@@ -39,17 +41,15 @@ _SELECTS = ("index", "masked_select", "nonzero")
 
 
 class Tracer(Mode):
-    def __init__(
-        self, tape: Tape, static: Container[int], allocated: Callable[[], int] | None = None
-    ) -> None:
-        """``static`` holds the storage ids of weights and buffers. ``allocated`` reads the
-        allocator; without it the step is taken to be on fake tensors."""
+    def __init__(self, tape: Tape, static: Container[int], meter: Meter | None = None) -> None:
+        """``static`` holds the storage ids of weights and buffers. With no ``meter``, the step is
+        taken to be on fake tensors."""
         self.tape = tape
         self.trace = Trace()
         self.ledger = Ledger(self.trace, tape.device, static)
-        self.nodes = NodeWatch(self, self.ledger)
-        self.notes = Notes(tape, self.ledger, self.nodes, is_real=allocated is not None)
-        self._allocated = allocated
+        self.nodes = NodeWatch(self, self.ledger, meter)
+        self.notes = Notes(tape, self.ledger, self.nodes, meter)
+        self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
         tape.run = self.notes.timed_replay
@@ -72,15 +72,21 @@ class Tracer(Mode):
         if self.nodes.traced:
             self.nodes.traced[-1] = range(self.nodes.traced[-1].start, next_node_number())
         self.nodes.gap_start = self.ledger.tick()
-        self._gap = self.nodes.gap_start, self._unexplained()
+        self._gap = self.nodes.gap_start, self._level()
 
-    def _unexplained(self) -> int:
-        return self._allocated() + self.ledger.freed if self._allocated else 0
+    def note_pass(self, signature: Signature) -> None:
+        """A forward without gradients is about to run."""
+        self.trace.passes.append(self.ledger.allocate(signature.size, Origin.PLAN, NEVER, NEVER))
+
+    def _level(self) -> int:
+        """Activations, had nothing that the ledger knows of been freed."""
+        is_read = self._is_real and self.tape.device.counts_allocations
+        return self.notes.read_allocator() + self.ledger.freed if is_read else 0
 
     def _close_gap(self) -> None:
         if self._gap is not None:
             (born, before), self._gap = self._gap, None
-            growth = max(0, self._unexplained() - before)
+            growth = max(0, self._level() - before)
             self._gaps.append(self.ledger.allocate(growth, Origin.STEP, born, NEVER))
 
     def recorder(
@@ -94,6 +100,7 @@ class Tracer(Mode):
         inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in signature.sizes]
         call = TracedCall(key, signature.form, self.ledger.tick(), inputs, forward=forward)
         self.trace.calls.append(call)
+        self.notes.read_allocator()
         return TracedLayer(self.notes, call, program, chained)
 
     @contextmanager
@@ -101,13 +108,19 @@ class Tracer(Mode):
         self._close_gap()
         self.trace.backward_start = self.ledger.tick()
         self.trace.retains_graph = backward.keeps_graph
+        self.trace.pauses |= not backward.is_last
         with self.nodes.watching(backward):
             yield
+        # The step may go on. What later code saves was not made before this pass.
+        self.nodes.gap_start = self.ledger.tick()
 
     def finish(self) -> Trace:
         trace = self.trace
         trace.end = self.ledger.tick()
         self.notes.end_collective(trace.end)
+        self.notes.read_allocator()
+        for born, died in stretches(trace) if self._is_real else ():
+            trace.unexplained.append(self.ledger.allocate(0, Origin.STEP, born, died))
         # Growth in a gap that backward did not account for is held by the caller's variables.
         explained = self.nodes.found_late
         for index in reversed(self._gaps):
@@ -117,7 +130,7 @@ class Tracer(Mode):
         self.close()
         # On fake tensors no kernel ran, so spans are priced in FLOPs.
         trace.seconds = [0.0] * len(trace.flops)
-        if self._allocated:
+        if self._is_real:
             # Measuring the device may take what the step's largest tensor has given back.
             gone = (b.size for b in trace.buffers if b.origin is Origin.STEP and b.died < NEVER)
             self.notes.timings.fill(trace, self.tape.device, max(gone, default=0))
@@ -136,10 +149,11 @@ class Tracer(Mode):
             notes.needs_python("it uses a tensor subclass")
             return NotImplemented
         op, kwargs = operator(func), kwargs or {}
-        if self._allocated and under_fake_tensors():
+        if self._is_real and under_fake_tensors():
             return op.call(*args, **kwargs)  # DTensor works out shapes on fake tensors.
         start, notes.call_seconds = time.perf_counter(), 0.0
         result = self._trace_call(op, args, kwargs)
+        self.nodes.note_level()
         self.tape.work.recording_seconds += time.perf_counter() - start - notes.call_seconds
         return result
 
@@ -164,7 +178,7 @@ class Tracer(Mode):
             for tensor in op.written(args, kwargs) if op.writes and not op.foreign else ():
                 notes.write(tensor)
         result, _ = notes.call(op, args, kwargs, inputs, lambda: op.call(*args, **kwargs))
-        if op.base in _SELECTS and self._allocated and in_forward:
+        if op.base in _SELECTS and self._is_real and in_forward:
             self._note_selection(inputs[-1] if op.base == "nonzero" else _mask(inputs[1:]))
         return result
 

@@ -1,12 +1,20 @@
 """The promises on a GPU, under deterministic algorithms. Run `pytest -m cuda`."""
 
 import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from engines import attach
 from support import GPT, MIB, Measured, checkpointed, count_in_step, tokens
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from recomp_plugin import RecomputeWarning
 
 pytestmark = [
     pytest.mark.cuda,
@@ -80,6 +88,7 @@ def test_the_loss_head_goes_below_full_checkpointing():
     assert all(step.equals(plain) and step.peak <= budget for step in steps)
 
 
+@pytest.mark.filterwarnings("ignore:.*fragmentation")
 def test_the_device_is_the_default_limit():
     model, loss, plain = setup(fused=True)
     torch.cuda.empty_cache()
@@ -131,3 +140,120 @@ def test_a_step_on_a_side_stream():
         steps = [Measured(model, loss) for _ in range(2)]
     stream.synchronize()
     assert all(step.equals(plain) and step.peak < 0.6 * plain.peak for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [(nn.Conv2d, {"benchmark": True, "deterministic": True}), (nn.ConvTranspose2d, {})],
+)
+@pytest.mark.parametrize(("width", "side"), [(16, 16), (64, 28), (256, 7), (512, 7)])
+def test_convolutions_that_cudnn_may_not_repeat_still_train(kind, flags, width, side):
+    torch.use_deterministic_algorithms(False)
+    blocks = (nn.Sequential(kind(width, width, 3, 1, 1), nn.GELU(), nn.Tanh()) for _ in range(3))
+    model, x = nn.Sequential(*blocks).cuda(), torch.randn(8, width, side, side, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, **flags):
+        plain = [Measured(model, lambda: model(x).square().mean()) for _ in range(3)]
+        with attach(model, policy="full"):
+            steps = [Measured(model, lambda: model(x).square().mean()) for _ in range(3)]
+    for step in steps:
+        torch.testing.assert_close(step.state, plain[-1].state, rtol=1e-3, atol=1e-5)
+        assert step.equals(plain[-1]) or not flags
+
+
+def whole_steps(model, batch, optimizer, handle):
+    """The predicted and the real peak of the last of four updates, whose logits are held."""
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        with handle.step():
+            logits = model(batch)
+            loss = F.cross_entropy(logits.flatten(0, 1), batch.flatten())
+        loss.backward()
+        real = torch.cuda.max_memory_allocated()
+        optimizer.step()
+        optimizer.zero_grad()
+    return handle.metrics["recompute/predicted_peak_mib"] * MIB, real
+
+
+@pytest.mark.parametrize(
+    ("size", "shape", "has_state"),
+    [
+        pytest.param((4, 256, 4, 32000), (8, 512), False, id="held logits"),
+        pytest.param((6, 1024, 4, 64), (2, 128), True, id="state from before attach"),
+        pytest.param((12, 600, 4, 64), (2, 256), False, id="many mid-sized tensors"),
+    ],
+)
+def test_every_tensor_counts_once(size, shape, has_state):
+    model, batch = GPT(*size, 0.0, True).cuda(), tokens(*shape, size[-1]).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    if has_state:
+        model(batch, batch).backward()
+        optimizer.step()
+    with attach(model, memory_budget="90%") as handle:
+        predicted, real = whole_steps(model, batch, optimizer, handle)
+    assert real <= predicted <= 1.1 * real
+
+
+def test_tensors_made_later_leave_an_activation_budget_alone():
+    model, loss, plain = setup(torch.bfloat16)
+    with attach(model, activation_budget=plain.peak // 2), warnings.catch_warnings():
+        warnings.simplefilter("error", RecomputeWarning)
+        before = [Measured(model, loss).peak for _ in range(2)][-1]
+        later = torch.empty(plain.peak, dtype=torch.uint8, device="cuda")
+        assert [Measured(model, loss).peak for _ in range(3)] == [pytest.approx(before, 0.02)] * 3
+    del later
+
+
+def run_fresh(script, engine, allocator=None):
+    """An allocator's settings cannot be taken back, so these have a process each."""
+    tests = Path(__file__).parents[1]
+    environment = {name: value for name, value in os.environ.items() if "ALLOC_CONF" not in name}
+    environment |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
+    start = f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n"
+    command = [sys.executable, "-c", start + script, engine]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    return run.stderr
+
+
+CHANGING_LENGTHS = """
+import random, torch
+from support import GPT, tokens
+from recomp_plugin import attach
+
+capacity = torch.cuda.get_device_properties(0).total_memory
+torch.cuda.set_per_process_memory_fraction(6 * 2**30 / capacity)
+model = GPT(16, 1024, 16, 8000, 0.0, True).cuda()
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+attach(model, optimizer=optimizer, max_rho=0, engine=sys.argv[1])
+for length in [3072, *random.Random(0).choices(range(256, 3072), k=40)]:
+    batch = tokens(2, length, 8000).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(batch, batch)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("allocator", [None, "garbage_collection_threshold:0.9"])
+def test_changing_lengths_finish_on_a_full_card(engine, allocator):
+    said = run_fresh(CHANGING_LENGTHS, engine, allocator)
+    assert ("expandable_segments:True" in said) == (allocator is None)
+
+
+CONVOLUTIONS = """
+import torch
+from torch import nn
+from support import Measured
+from recomp_plugin import attach
+
+blocks = (nn.Sequential(nn.Conv2d(64, 64, 3, 1, 1), nn.GELU()) for _ in range(8))
+model, x = nn.Sequential(*blocks).cuda(), torch.randn(32, 64, 96, 96, device="cuda")
+with attach(model, policy="full", engine=sys.argv[1]) as handle:
+    real = [Measured(model, lambda: model(x).square().mean()).peak for _ in range(2)][-1]
+assert real <= handle.plan.activation_peak_bytes, (real, handle.plan.activation_peak_bytes)
+"""
+
+
+def test_workspace_counts_under_cuda_malloc_async(engine):
+    assert "Traceback" not in run_fresh(CONVOLUTIONS, engine, "backend:cudaMallocAsync")

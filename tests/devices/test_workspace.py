@@ -140,6 +140,15 @@ def test_convolution_is_never_under(case, dtype):
         assert not shortfalls(both_ways(module, source))
 
 
+@pytest.mark.parametrize("kernel", [(16, 16), (2, 16, 16), (2, 4, 4)], ids=str)
+def test_a_patch_embedding_is_bounded_tightly(kernel):
+    module = (nn.Conv2d if len(kernel) == 2 else nn.Conv3d)(3, 128, kernel, kernel)
+    pixels = torch.randn(2, 3, *(8, 112, 112)[-len(kernel) :])
+    calls = measure(lambda: module(pixels).square().sum().backward())
+    assert not shortfalls(calls)
+    assert max(sum(call.terms) for call in calls) <= 1.2 * max(call.measured for call in calls)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "autocast"])
 @pytest.mark.parametrize("name", ["gpt2-eager", "llama-flash", "bert", "resnet50"])

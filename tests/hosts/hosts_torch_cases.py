@@ -142,7 +142,7 @@ def check_budget(spread, slack=1.3, **how):
     budgets = minimum, max(minimum, (minimum + max(on_every_rank(plain_peak))) // 2)
     runs = [measured(train, spread, {"memory_budget": budget}, **how) for budget in budgets]
     fullest = max(on_every_rank(runs[0][1]))
-    assert on_every_rank(minimum) == [minimum] * 2
+    assert on_every_rank(minimum) == [minimum] * dist.get_world_size()
     assert static[1] and not refused.refusal[1] and refused.updates == 0
     for budget, (run, peak) in zip(budgets, runs, strict=True):
         assert run.refusal is None
@@ -213,7 +213,7 @@ def check_late_refusal(spread, **how):
     run = train(spread, {"activation_budget": "400KiB"}, lengths=lengths, **how)
     minimum, _, message = run.refusal
     retry = train(spread, {"activation_budget": minimum}, lengths=lengths, **how)
-    assert on_every_rank(minimum) == [minimum] * 2
+    assert on_every_rank(minimum) == [minimum] * dist.get_world_size()
     assert run.updates == 2 and message.startswith("On rank 1:")
     assert retry.refusal is None and retry.updates == 4
 

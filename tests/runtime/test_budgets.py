@@ -245,37 +245,6 @@ def test_a_refusal_comes_before_the_optimizer_step_and_training_can_go_on():
     assert step.peak <= 1.5e6 < plain.peak
 
 
-def test_measured_peak_is_near_the_allocators():
-    model, batch = GPT(width=128), tokens(4, 128)
-    static = 2 * sum(p.nbytes for p in model.parameters())
-    with attach(model, activation_budget="25MB") as handle:
-        for _ in range(3):
-            peak = Measured(model, lambda: model(batch, batch)).peak
-        assert handle.metrics["recompute/peak_mib"] * MIB == pytest.approx(static + peak, rel=0.1)
-
-
-def test_an_overrun_tightens_the_plan_and_warns_once():
-    model, batch, ballast = GPT(width=128), tokens(4, 128), []
-    model.head.register_forward_hook(lambda *_: ballast.append(torch.ones(size)))
-
-    def loss():
-        value = model(batch, batch)
-        held = ballast.pop()
-        value.register_hook(lambda _, held=held: None)
-        return value
-
-    size, budget = 1, 30 * MIB
-    with attach(model, activation_budget=budget):
-        for _ in range(2):
-            assert Measured(model, loss).peak <= budget
-        size = 2 * MIB
-        with pytest.warns(RecomputeWarning, match="tightened") as warned:
-            peaks = [Measured(model, loss).peak for _ in range(6)]
-    assert len(warned) == 1
-    assert peaks[0] > budget >= max(peaks[2:])
-    assert peaks[-1] > 0.85 * budget
-
-
 def test_anchor_drift_warns():
     model, batch = GPT(), tokens()
     with attach(model, policy="attention"):

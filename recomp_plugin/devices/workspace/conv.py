@@ -28,6 +28,7 @@ from recomp_plugin.devices.workspace.matmul import round_up, size
 
 _AVX2 = HAS_AVX2 and not HAS_AVX512
 _BLOCK = 8 if _AVX2 else 16  # a vector's width in floats
+_WIDEST = 7 if _AVX2 else 14  # filter for which the weight's gradient surely has a direct kernel
 
 
 @dataclass
@@ -104,6 +105,8 @@ class _Convolution:
 
     def may_unfold(self, *, for_weight: bool) -> bool:
         """Whether oneDNN may have no direct kernel, and unfold a sample in each thread."""
+        if for_weight and self.weight.size(-1) > _WIDEST:
+            return True
         if _AVX2 and for_weight and self.taps > 1:
             sides = zip(self.source.shape[2:], self.weight.shape[2:], strict=True)
             if self.source.dim() == 5 or any(side < width for side, width in sides):
@@ -179,6 +182,8 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
             columns = max(columns, 2 * size(gradient) + 4 * gradient.size(1))
         return [copies + pieces + columns, conv.copy(weight) + (size(weight) if pieces else 0), 0]
     first = conv.first and conv.taps > 1 and not for_source and not conv.dilated
+    if first and conv.threads == 1 and not (conv.half or conv.channels_last):
+        return _first_layer(conv)
     activations = conv.blocked(gradient) + (0 if first else conv.blocked(source))
     if for_source and not conv.channels_last and (conv.strided or source.dim() == 5):
         activations = max(activations, conv.blocked(source) + size(source))
@@ -218,3 +223,20 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
         if last >= 3 * (activations + scratch + packed - size(weight)):
             activations, weights, scratch = 0, last, 8 * round_up(gradient.size(1), _BLOCK)
     return [copies + activations, conv.copy(weight) + weights, scratch]
+
+
+def _first_layer(conv: _Convolution) -> list[int]:
+    """The weight's gradient alone, for an image of few channels: a stem or a patch embedding."""
+    source, weight, gradient = conv.source, conv.weight, conv.result
+    # Under AVX2 only three channels are read as they lie, and a padded volume never is.
+    pads = _AVX2 and (source.size(1) < 3 or (source.dim() == 5 and any(conv.padding)))
+    activations = conv.blocked(gradient) + conv.blocked(source) * pads
+    weights = conv.blocked_weight(depthwise=False, wide=False, first=not pads)
+    sides = zip(source.shape[2:], weight.shape[2:], strict=True)
+    if weight.size(-1) > _WIDEST or (_AVX2 and any(side < width for side, width in sides)):
+        # Or else it unfolds the image, one plane of a volume at a time.
+        planes = gradient.size(2) if source.dim() == 5 else 1
+        activations = max(activations, conv.columns() // planes)
+        weights = max(weights, 4 * size(weight))
+    copies = conv.copy(source) + conv.copy(gradient)
+    return [copies + activations, conv.copy(weight) + weights, 1024 + 8 * gradient.size(1)]

@@ -75,6 +75,9 @@ class Capture {
       }
     }
     recipe->settings = Settings(is_cpu.value_or(true), op.heavy);
+    if (recipe->random && is_plain(results[0].toTensor())) {
+      recipe->probed = probe(results[0].toTensor());
+    }
     const Input* first = recipe->inputs.empty() ? nullptr : &recipe->inputs[0];
     if (first && first->value && first->argument == 0 && first->member < 0) {
       recipe->can_overwrite = op.in_place || (op.twin && takes_place_of(results[0], *first));
@@ -98,7 +101,7 @@ class Capture {
   }
 
   static std::pair<int64_t, uint64_t> state_of(const at::Tensor& tensor) {
-    return {Version(tensor).expected(), probe(tensor.storage(), Geometry(tensor))};
+    return {Version(tensor).expected(), probe(tensor)};
   }
 
   static bool crosses_devices(Arguments arguments) {

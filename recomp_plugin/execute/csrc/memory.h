@@ -139,6 +139,10 @@ inline uint64_t probe(const Storage& storage, const Geometry& geometry) {
   return digest;
 }
 
+inline uint64_t probe(const at::Tensor& tensor) {
+  return probe(tensor.storage(), Geometry(tensor));
+}
+
 // Moves `geometry` to a copy of the memory under it, and returns that copy.
 inline Storage private_copy(const Storage& storage, Geometry& geometry) {
   // Kernels choose vector widths by address, so a copy keeps the original's alignment.

@@ -67,6 +67,10 @@ PYBIND11_MODULE(recomp_native, module) {
 
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
       .def(py::init<at::Device, py::object>())
+      .def("keep_off_path",
+           [](Tape& tape, const std::string& identity) {
+             tape.unrepeatable.insert(number_of(identity));
+           })
       .def("has_anchors", &Tape::has_anchors)
       .def("before_write", if_available(&Tape::before_write))
       .def("protect_anchors", if_available(&Tape::protect_anchors))

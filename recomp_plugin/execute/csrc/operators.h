@@ -60,7 +60,7 @@ struct Operator {
   bool in_place = false, fills = false, batch_norm = false, needs_statistics = false;
   bool transfers = false, random = false, draws_mask = false, heavy = false;
   bool convolves = false, recurs = false, is_clone = false, is_safe_softmax = false;
-  int dropout_at = -1;
+  int dropout_at = -1, generator_at = -1;
   c10::SmallVector<size_t, 2> written_arguments;
   bool is_composite = false;
   // Whether its kernel has been seen to call other operators.
@@ -111,6 +111,7 @@ inline void read_facts(Operator& op, py::handle facts) {
   op.name = py::cast<std::string>(facts.attr("name"));
   op.identity = number_of(py::cast<std::string>(facts.attr("identity")));
   op.dropout_at = py::cast<int>(facts.attr("dropout_at"));
+  op.generator_at = py::cast<int>(facts.attr("generator_at"));
   for (py::handle written : facts.attr("written_arguments")) {
     op.written_arguments.push_back(py::cast<size_t>(written[py::int_(0)]));
   }

@@ -41,6 +41,7 @@ class Cursor {
 
   // Off the program's path; and off it with operators that the program has never met.
   bool has_departed() const { return has_departed_ || position_ != program_->path.size(); }
+  bool is_on_path() const { return !has_departed_ && !program_->path.empty(); }
   bool is_lost() const { return is_lost_; }
 
   Action advance(const Operator& op) {

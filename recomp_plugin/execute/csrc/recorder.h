@@ -151,7 +151,9 @@ class Recorder : public Observer {
   }
 
   void prepare(Open& open, Arguments arguments, Action action) {
-    open.placement = open.op->pinned ? Placement::kKeep : action.placement;
+    const bool is_doubtful =
+        !cursor_.is_on_path() && tape_->unrepeatable.contains(open.op->identity);
+    open.placement = open.op->pinned || is_doubtful ? Placement::kKeep : action.placement;
     if (open.placement == Placement::kRecompute) {
       open.recipe = capture_.begin(*open.op, arguments, action.copies);
     }

@@ -67,7 +67,9 @@ inline void call_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrite
   py::gil_scoped_release released;
   at::AutoGradMode grad_mode(recipe.trains);
   std::optional<RandomState> present;
-  if (recipe.random) {
+  if (recipe.random && op.generator_at >= 0 && recipe.random->generator.device().is_cpu()) {
+    stack[op.generator_at] = recipe.random->private_copy();
+  } else if (recipe.random) {
     present.emplace(recipe.random->generator);
     recipe.random->apply();
   }
@@ -109,6 +111,9 @@ inline c10::SmallVector<Storage, 3> replay(Recipe& recipe, const Layer& layer, b
     } else {
       recipe.settings.run_under([&] { detail::call_kernel(recipe, stack, overwrites); });
     }
+  }
+  if (recipe.probed && recipe.probed != probe(stack[0].toTensor())) {
+    raise("replay_differs", layer.name, recipe.name());
   }
   if (has_modes) detail::show_to_modes(*recipe.op, std::move(shown), stack);
   c10::SmallVector<Storage, 3> results;

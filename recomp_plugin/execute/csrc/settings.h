@@ -2,6 +2,7 @@
 // This only notices that settings differ. `_torch/settings.py` lists the same ones, and sets them.
 #pragma once
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
@@ -87,6 +88,13 @@ struct RandomState {
   void apply() {
     std::scoped_lock lock(generator.mutex());
     generator.set_state(state);
+  }
+
+  // A CPU generator that no other thread can draw from, or be disturbed through.
+  at::Generator private_copy() const {
+    at::Generator copy = at::detail::createCPUGenerator();
+    copy.set_state(state);
+    return copy;
   }
 };
 

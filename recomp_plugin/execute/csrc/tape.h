@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <thread>
+#include <unordered_set>
 
 #include "rebuild.h"
 
@@ -37,6 +38,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   const at::Device device;
   std::optional<std::thread::id> recording_thread;
+  // The identities of the operators that are kept wherever a layer is off its program's path.
+  std::unordered_set<int> unrepeatable;
   // Operator calls that were seen, saved tensors that passed through the hooks, and time taken.
   int64_t call_count = 0, save_count = 0;
   double recording_seconds = 0, rebuilding_seconds = 0;

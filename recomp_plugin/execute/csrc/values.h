@@ -126,6 +126,8 @@ struct Recipe {
   c10::SmallVector<std::pair<size_t, std::weak_ptr<Value>>, 1> outputs;
   Settings settings;
   std::optional<RandomState> random;
+  // A few bytes of a random result, which another thread's draw may have got ahead of.
+  std::optional<uint64_t> probed;
   // Its place among the layer's recipes.
   int order = 0;
   // Whether the result can take the memory of the first argument, a dropped value.

@@ -1,0 +1,97 @@
+"""Measure a step's memory and time without resetting a counter or waiting for the device.
+
+Invariant: a peak here is one that the allocator has shown, so it is never above the true one but
+for the noise of a heap.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from recomp_plugin.devices.base import Device, Reading
+
+# A sample is skipped until this many times its own duration has passed since the last.
+_SAMPLE_SPACING = 20
+# Where the peak has been predicted, samples may take this share of a step's time.
+_SPARING_SHARE = 0.01
+
+
+class Meter:
+    """*Activations* are the allocator's level less ``beside``: all else that is known to be there.
+
+    On a device that runs behind the host, a step's time is read once the device has got there, so
+    it may be that of the step before.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.peak = self.activation_peak = self.beside = 0
+        # The most that activations are known to have been since the reading before the last.
+        self.recent_peak = 0
+        # The host's time in reading, since the step began.
+        self.spent = 0.0
+        self.is_sparing = False
+        self._offset = self._high_water = self._steady = 0
+        self._next_sample = self._seconds = 0.0
+        self._start: Any = None
+        self._lag_mark: Any = None
+        self._unread: deque[tuple[Any, Any]] = deque(maxlen=4)
+
+    def start_step(self, steady: int, passing: int) -> Reading:
+        """The bytes that are known to be there: for the whole step, and for a part of it.
+
+        An allocator that holds more than tensors is taken to hold just those.
+        """
+        device = self.device
+        self._start, self._lag_mark, reading = device.mark(), None, device.read()
+        self._offset = 0 if device.counts_only_tensors else steady + passing - reading.allocated
+        self._high_water = reading.high_water
+        self.beside = self.peak = reading.allocated + self._offset
+        self._steady = self.beside - passing
+        self.activation_peak, self.spent, self.is_sparing = 0, 0.0, False
+        return reading
+
+    def read(self, workspace: int = 0, passing: int | None = None) -> int:
+        """Activations now. A kernel has just given back ``workspace``; ``passing`` has changed."""
+        start, reading = time.perf_counter(), self.device.read()
+        level = reading.allocated + self._offset
+        rose, self._high_water = reading.high_water > self._high_water, reading.high_water
+        top, before = reading.high_water if rose else level + workspace, self.beside
+        if passing is not None:
+            self.beside = self._steady + passing
+        self.recent_peak = max(top - max(before, self.beside), level - self.beside)
+        self.peak = max(self.peak, top)
+        self.activation_peak = max(self.activation_peak, self.recent_peak)
+        duration = time.perf_counter() - start
+        self.spent += duration
+        self._next_sample = start + _SAMPLE_SPACING * duration
+        return level - self.beside
+
+    def sample(self, *_: Any) -> None:
+        """Read, if that has not cost too much time of late."""
+        if self.is_sparing:
+            is_due = self.spent < _SPARING_SHARE * self._seconds
+        else:
+            is_due = time.perf_counter() >= self._next_sample
+        if is_due:
+            self.read()
+
+    def mark_lag(self) -> None:
+        """Call a layer's work before ``waits_for_host``."""
+        self._lag_mark = self.device.mark()
+
+    def waits_for_host(self) -> bool:
+        """Whether the device has caught up, so that the host's time is the step's."""
+        mark, self._lag_mark = self._lag_mark, None
+        return mark is None or self.device.has_reached(mark)
+
+    def stop_step(self) -> float:
+        """Return the step's seconds."""
+        device = self.device
+        self._unread.append((self._start, device.mark()))
+        # The first step has no earlier one to report, and so waits.
+        while self._unread and (not self._seconds or device.has_reached(self._unread[0][1])):
+            self._seconds = device.seconds_between(*self._unread.popleft())
+        return self._seconds

@@ -1,0 +1,44 @@
+"""Find what the allocator showed in a traced step and no operator did.
+
+Compiled helpers, foreign kernels and other models allocate unseen. Invariant: once the sizes found
+here are in the trace, its timeline is nowhere below a reading by more than the noise.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+
+from recomp_plugin.planning.timeline import Profile
+from recomp_plugin.planning.trace import Trace
+
+# A reading follows its operator's workspace, and comes before whatever the caller then frees.
+_AFTER_WORKSPACE = 0.3
+# A prediction's own margin covers this share.
+_NEGLIGIBLE = 0.005
+
+
+def stretches(trace: Trace) -> list[tuple[float, float]]:
+    """Each layer's forward, each layer's backward, and the times before, between and after."""
+    reads = ([time for save in call.saves for time in save.unpacked] for call in trace.calls)
+    marks = {0.0, trace.last_layer_end, trace.backward_start, trace.end}
+    marks.update(call.start for call in trace.calls)
+    marks.update(min(times) for times in reads if times)
+    return list(pairwise(sorted(marks)))
+
+
+def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int) -> list[int]:
+    """A size for each of ``trace.unexplained``. ``profile`` is the course that the step took."""
+    sizes = np.zeros(len(trace.unexplained))
+    if trace.readings and trace.unexplained:
+        times, levels, peaks = np.array(trace.readings).T
+        model, cells = profile.activations, profile.cells(times + _AFTER_WORKSPACE)
+        highest = np.maximum(np.maximum.reduceat(model, np.append(0, cells))[:-1], model[cells])
+        # What stays when the step is over is a library's buffer, and no later step makes it again.
+        lasting = max(0.0, levels[-1] - model[cells[-1]])
+        excess = np.maximum(levels - model[cells], peaks - highest) - lasting - untraced
+        births = [trace.buffers[index].born for index in trace.unexplained]
+        np.maximum.at(sizes, np.searchsorted(births, times, side="right") - 1, excess)
+        sizes[sizes <= noise + _NEGLIGIBLE * profile.activation_peak] = 0
+    return [int(size) for size in sizes]

@@ -1,0 +1,53 @@
+"""Tell, while a step runs, that it holds more than its plan allows for.
+
+Its inputs' shapes need not show that: a mask may pick more rows, or a router more tokens.
+"""
+
+from __future__ import annotations
+
+from recomp_plugin._torch.autograd import BackwardPass
+from recomp_plugin.devices.meter import Meter
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.step_plan import StepPlan
+
+# Beyond this a step is watched even if it has room, since its trace no longer gives its peak.
+_GROWN = 1.05
+
+
+class Growth:
+    def __init__(self, meter: Meter, communication_bytes: int) -> None:
+        """A parallel strategy's buffers may add ``communication_bytes`` to a reading."""
+        # Whether the allocator is read before every layer.
+        self.reads_layers = False
+        self._meter = meter
+        self._tolerance = communication_bytes + meter.device.tolerance
+        self._prediction: Prediction | None = None
+
+    def follow(self, plan: StepPlan) -> None:
+        device, prediction = self._meter.device, plan.prediction
+        if prediction is not None and device.counts_allocations:
+            self._prediction = prediction
+            self._tolerance += device.noise(len(prediction.costs.flops))
+            room = min(prediction.limits.activations, prediction.limits.total)
+            self.reads_layers = plan.is_constrained and room > self._tolerance
+
+    def will_overrun(self, level: int, expected: float) -> bool:
+        """Whether a step that goes on in this proportion to its prediction will pass its limits."""
+        surplus = level - self._tolerance - expected
+        if self._prediction is None or surplus <= 0:
+            return False
+        profile = self._prediction.profile
+        return surplus / max(1.0, expected) * profile.activation_peak + profile.excess > 0
+
+    def starts_backward_higher(self, level: int) -> bool:
+        if self._prediction is None:
+            return False
+        expected = self._prediction.kept_bytes * (1 + self._prediction.limits.margin)
+        return level - self._tolerance > _GROWN * expected or self.will_overrun(level, expected)
+
+    def keeps_more_graph(self, backward: BackwardPass) -> bool:
+        """Whether this pass holds on to a graph, and no such pass was traced."""
+        if self._prediction is None or not backward.keeps_graph:
+            return False
+        trace = self._prediction.planner.trace
+        return not (trace.retains_graph if backward.is_last else trace.pauses)

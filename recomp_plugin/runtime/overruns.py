@@ -1,0 +1,133 @@
+"""Say when a step has passed a budget, and see to it that the same cause does not do so again.
+
+Nothing is known of the cause at first, so plans go to the leanest. They come back once a trace has
+seen it, or a leanest step has measured it. Invariant: a budget that even the leanest step passes is
+refused.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from recomp_plugin.errors import BudgetError
+from recomp_plugin.planning.cache import PlanCache
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.shapes import Dims
+from recomp_plugin.planning.step_plan import StepResult
+from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.runtime.budget import ACTIVATION, MEMORY, Budget
+from recomp_plugin.runtime.context import StepContext
+from recomp_plugin.runtime.notices import Notices
+from recomp_plugin.runtime.statics import Statics
+from recomp_plugin.runtime.usage import Usage
+from recomp_plugin.sizes import format_bytes
+
+# A trace has seen the cause if it accounts for this share of what the step used beyond its plan.
+_EXPLAINED = 0.8
+# Steps that are traced in wait for it. A lazy gradient penalty commonly comes at every 16th.
+_MOST_TRACES = 20
+
+
+class _Overrun(NamedTuple):
+    form: Hashable
+    dims: Dims
+    ran: Prediction
+    calls: int
+    activations: int
+    # The budget that it passed, and its peak as that counts it.
+    option: str
+    peak: int
+
+
+class Overruns:
+    def __init__(self, budget: Budget, notices: Notices, plans: PlanCache) -> None:
+        self._budget, self._notices, self._plans = budget, notices, plans
+        self._unexplained: _Overrun | None = None
+        # One that only passed the budget if what it left behind was tensors, as a trace will show.
+        self._suspected: _Overrun | None = None
+        # What earlier overruns have left reserved.
+        self._reserve = 0
+        self._count = self._traces_left = 0
+
+    def review(
+        self,
+        context: StepContext,
+        result: StepResult,
+        ran: Prediction,
+        usage: Usage,
+        statics: Statics,
+    ) -> BudgetError | None:
+        """Call for a step that has not been refused for its prediction."""
+        overrun = self._overrun(context, result, ran, usage)
+        if result.trace is not None:
+            self._take_in_trace()
+        elif self._unexplained is not None:
+            if overrun is not None:
+                peaks = {MEMORY: usage.total, ACTIVATION: usage.activations}
+                needs = {option: int(peak + usage.doubt) for option, peak in peaks.items()}
+                return self._budget.refuse_measured(overrun.option, needs, ran, statics)
+            self._measure(ran, usage, statics)
+        elif overrun is not None:
+            self._unexplained, self._budget.reserve = overrun, math.inf
+            self._traces_left = _MOST_TRACES
+        elif usage.lasting:
+            self._suspected = self._overrun(context, result, ran, usage.with_lasting(statics))
+            if self._suspected is not None:
+                self._plans.request_retrace(context.form, outgrown=True, at_once=True)
+        if self._unexplained is not None and self._traces_left:
+            self._traces_left -= 1
+            self._plans.request_retrace(self._unexplained.form, outgrown=True, at_once=True)
+        if overrun is not None:
+            self._warn(overrun)
+        return None
+
+    def _overrun(
+        self, context: StepContext, result: StepResult, ran: Prediction, usage: Usage
+    ) -> _Overrun | None:
+        for option, size in self._budget.sizes.items():
+            peak = usage.total if option == MEMORY else usage.activations
+            if peak - usage.doubt > size:
+                step = context.form, context.dims, ran, result.calls
+                return _Overrun(*step, usage.activations, option, peak)
+        return None
+
+    def _warn(self, overrun: _Overrun) -> None:
+        self._count += 1
+        budget = format_bytes(self._budget.sizes[overrun.option])
+        self._notices.warn(
+            f"overrun {self._count}",
+            f"A step peaked at {format_bytes(overrun.peak)}, past the {overrun.option} of "
+            f"{budget}: it held more than the steps that it was planned from. The plan has been "
+            "tightened, and if such a step passes the budget again, BudgetError will be raised.",
+        )
+
+    def _take_in_trace(self) -> None:
+        suspected, self._suspected = self._suspected, None
+        if suspected is not None and self._left_unexplained(suspected) is not None:
+            self._warn(suspected)
+        if self._unexplained and (rest := self._left_unexplained(self._unexplained)) is not None:
+            self._settle(rest)
+
+    def _left_unexplained(self, overrun: _Overrun) -> int | None:
+        """The bytes that traces still do not account for; None if they have not seen the cause."""
+        known = self._plans.lookup(overrun.form, overrun.dims, MemoryLimits()).prediction
+        if known is None or len(known.choices) < overrun.calls:
+            return None
+        again = known.planner.carry_over(overrun.ran, known.costs, known.limits)
+        then, now = (int(each.profile.activations.max()) for each in (overrun.ran, again))
+        is_seen = now - then >= _EXPLAINED * (overrun.activations - then)
+        return overrun.activations - now if is_seen else None
+
+    def _measure(self, ran: Prediction, usage: Usage, statics: Statics) -> None:
+        """If the cause has come again and fitted, leave it room above whatever a plan keeps."""
+        overrun, doubt = self._unexplained, usage.doubt + statics.device.tolerance
+        assert overrun is not None
+        first = overrun.activations - overrun.ran.profile.activation_peak
+        if usage.activations - ran.profile.activation_peak > max(doubt, _EXPLAINED * first):
+            self._settle(usage.activations - ran.kept_bytes)
+
+    def _settle(self, reserve: int) -> None:
+        self._reserve = self._budget.reserve = max(self._reserve, reserve)
+        self._unexplained = None

@@ -1,0 +1,68 @@
+"""Work out a finished step's peak from the allocator's readings.
+
+A step that follows its plan is read at a few places only. Between those it takes the course that
+its trace took, and that trace was held to the allocator at every operator.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.step_plan import StepResult
+from recomp_plugin.runtime.context import StepContext
+from recomp_plugin.runtime.statics import Statics
+
+
+class Usage(NamedTuple):
+    # The peaks that ``memory_budget`` and ``activation_budget`` count.
+    total: int
+    activations: int
+    # By how much they may be too high; infinite if they say nothing of a budget.
+    doubt: float = math.inf
+    # What the step left behind that its trace does not know, such as a library's buffer.
+    lasting: int = 0
+
+    def with_lasting(self, statics: Statics) -> Usage:
+        total = self.total + self.lasting * (not statics.device.counts_only_tensors)
+        return Usage(total, self.activations + self.lasting, self.doubt)
+
+
+def usage_of(
+    context: StepContext, result: StepResult, ran: Prediction | None, statics: Statics
+) -> Usage:
+    """``ran`` is the course that the step was predicted, or traced, to take."""
+    device = statics.device
+    total, activations = result.peak_bytes, result.activation_peak_bytes
+    if ran is None or not device.counts_allocations or context.is_preparing:
+        return Usage(total, activations)
+    noise = device.noise(len(ran.costs.flops))
+    before, levels, arrived, left = ran.course
+    lasting = 0
+    if result.kept_graph == ran.planner.trace.retains_graph:
+        lasting = result.at_end.activations - left
+        lasting = min(lasting, max(0, result.at_end.activations - context.output_bytes))
+    # A heap holds such buffers, and they are no tensors. On a device they count as any other.
+    on_heap = lasting * (not device.counts_only_tensors)
+    total, activations = total - max(0, on_heap), activations - max(0, lasting)
+
+    if not (context.is_compiled or result.was_watched):
+        kept = int(levels[0])
+        excess = 0 if result.trace else result.at_backward.activations - lasting - kept
+        excess *= abs(excess) > noise
+        scale, shift = (max(0, 1 + excess / max(1, kept)), 0) if excess < 0 else (1, excess)
+        gradients = result.at_end.beside - result.at_backward.beside
+        modelled = int(max(before, levels.max()) * scale + shift)
+        modelled_total = (lasting - on_heap + shift) + int(
+            max(
+                before * scale + result.at_start.beside,
+                (levels * scale + arrived * gradients).max() + result.at_backward.beside,
+            )
+        )
+        # Within the noise, the trace's own count of tensors is the better figure.
+        if total <= modelled_total + noise and activations <= modelled + noise:
+            total, activations, noise = modelled_total, modelled, noise * (shift > 0)
+        else:
+            total, activations = max(total, modelled_total), max(activations, modelled)
+    return Usage(total, activations - statics.communication, noise, max(0, lasting))

@@ -1,0 +1,69 @@
+"""Find out, while a call is traced, whether replaying it would give the same bits.
+
+Invariant: a second run leaves no mark: it writes nothing that the model holds, and draws from a
+generator of its own.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin.planning.trace import Kind
+from recomp_plugin.tape.operators import Operator
+from recomp_plugin.tape.recorder import SHARED_GENERATOR, generator_for
+from recomp_plugin.tape.storage import covers_storage, fingerprint
+from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.values import generator_at
+
+_DIFFERED = "its kernel gave other bits when it was run again"
+
+
+class Repeats:
+    def __init__(self, tape: Tape) -> None:
+        self._device, self._hazards = tape.device, tape.hazards
+        self._tried: set[Hashable] = set()
+
+    def known_reason(self, op: Operator, args: Any, key: Hashable) -> str:
+        """Why this call does not repeat, as far as can be said before it runs."""
+        if key in self._hazards.unrepeatable_calls:
+            return _DIFFERED
+        return self._device.why_unrepeatable(bool(args[6])) if op.convolves else ""
+
+    def try_kernel(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
+        """Run a matmul or convolution once more, for each shape: libraries choose their kernels."""
+        if op.kind is not Kind.MATMUL or op.writes or key in self._tried:
+            return ""
+        self._tried.add(key)
+        if _have_equal_bits(result, op.call(*args, **kwargs)):
+            return ""
+        self._hazards.unrepeatable_calls.add(key)
+        return _DIFFERED
+
+    def races(self, op: Operator, args: Any, kwargs: Any) -> bool:
+        """Whether the call draws from a CPU generator while other threads run."""
+        generator = generator_for(args, kwargs) if op.draws(args) else None
+        self._hazards.draws |= generator is not None
+        return bool(generator and generator.device.type == "cpu" and threading.active_count() > 1)
+
+    def try_draw(self, op: Operator, args: Any, kwargs: Any, result: Any, state: Tensor) -> str:
+        """Another thread may have drawn between the reading of ``state`` and the call."""
+        given = (torch.empty_like(args[0]), *args[1:]) if op.in_place else args
+        again = op.call(*given, **kwargs | {"generator": generator_at(state)})
+        if _have_equal_bits(result, again):
+            return ""
+        self._hazards.shares_generator = True
+        return SHARED_GENERATOR
+
+
+def can_try_draw(op: Operator, args: Any) -> bool:
+    return op.generator_at >= 0 and (not op.in_place or covers_storage(args[0]))
+
+
+def _have_equal_bits(*results: Any) -> bool:
+    return len({fingerprint(tensors_in(result)[0].untyped_storage()) for result in results}) == 1

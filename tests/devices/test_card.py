@@ -1,0 +1,229 @@
+"""CUDA's arithmetic, on a CPU that is read as a card is. The figures are an H100's."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from engines import attach
+from support import GPT, MIB, Measured, tokens
+
+from benchmarks.memory import allocator_peak
+from recomp_plugin import RecomputeWarning, devices
+from recomp_plugin.devices import Memory, Reading, cuda
+from recomp_plugin.devices.accelerator import Accelerator
+from recomp_plugin.devices.cpu import Cpu
+from recomp_plugin.devices.cuda import Cuda
+from recomp_plugin.runtime.headroom import Headroom
+from recomp_plugin.runtime.notices import Notices
+
+GIB = 2**30
+pytestmark = pytest.mark.usefixtures("engine")
+
+
+class Card(Cpu):
+    """It holds whatever the heap has gained since ``warm_up``, and ``ballast``."""
+
+    counts_only_tensors = True
+    margin, prediction_margin, granule = Cuda.margin, Cuda.prediction_margin, Cuda.granule
+    fragments, defragment = Cuda.fragments, Cuda.defragment
+    capacity, ballast, retries, failures = 16 * GIB, 0, 0, 0
+
+    empty = 0
+
+    def warm_up(self, run):
+        """The math libraries grow their buffers, which are no tensors, in a plain run."""
+        run()
+        gc.collect()
+        self.empty = super().read().allocated
+
+    def read(self):
+        allocated = super().read().allocated - self.empty + self.ballast
+        return Reading(allocated, retries=self.retries, failures=self.failures)
+
+    def memory(self):
+        return Memory(self.capacity, self.capacity - self.read().allocated)
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """What the allocator has been told, the user's own settings first."""
+    told = []
+    monkeypatch.setattr(cuda, "allocator_settings", lambda: ",".join(told))
+    monkeypatch.setattr(cuda, "set_allocator_settings", told.append)
+    monkeypatch.setattr(Cuda, "_was_defragmented", False)
+    return told
+
+
+@pytest.fixture
+def card(monkeypatch, settings):
+    with attach(model := GPT()):  # What the plugin imports comes first.
+        Measured(model, lambda: model(tokens(), tokens()))
+    monkeypatch.setitem(devices.DEVICES, "cpu", Card)
+    devices.device_for.cache_clear()
+    yield devices.device_for(torch.device("cpu"))
+    devices.device_for.cache_clear()
+
+
+def on_card(card):
+    """A model whose plain step takes 66 MiB, and that can give them up a little at a time."""
+
+    def make():
+        return GPT(8, 128, fused=True, dropout=0.0), tokens(4, 256)
+
+    def run():
+        model, batch = make()
+        Measured(model, lambda: model(batch, batch))
+
+    card.warm_up(run)
+    return make()
+
+
+def predicted(handle):
+    return handle.metrics["recompute/predicted_peak_mib"] * MIB
+
+
+def test_logits_that_the_caller_holds_count_once(card):
+    handles = []
+
+    def run():
+        model, batch = GPT(width=128, vocabulary=8000), tokens(4, 128)
+        handles[:] = [attach(model, memory_budget="8GiB")]
+        for _ in range(3):
+            with handles[0].step():
+                logits = model(batch)
+                loss = F.cross_entropy(logits.flatten(0, 1), batch.flatten())
+            loss.backward()
+            model.zero_grad()
+
+    card.warm_up(lambda: (run(), handles.pop().remove()))
+    real = allocator_peak(run)
+    assert real <= predicted(handles[0]) <= 1.07 * real  # It was 2,949 MiB for 2,403.
+
+
+def test_optimizer_state_from_before_attaching_counts_once(card):
+    handles = []
+
+    def run():
+        model, batch = GPT(width=512, fused=True, dropout=0.0), tokens(2, 64)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for step in range(4):
+            if step == 1:
+                handles[:] = [attach(model, memory_budget="8GiB")]
+            model(batch, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    card.warm_up(lambda: (run(), handles.pop().remove()))
+    real = allocator_peak(run)
+    assert real <= predicted(handles[0]) <= 1.07 * real  # It was 1,806 MiB for 1,228.
+
+
+@pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
+def test_tensors_made_later_count_against_memory_and_not_against_activations(card):
+    model, batch = on_card(card)
+
+    def peaks(**budget):
+        card.ballast = 0
+        with attach(model, cost="flops", **budget):
+            before = [Measured(model, lambda: model(batch, batch)).peak for _ in range(2)]
+            card.ballast = 12 * MIB
+            return before[-1], Measured(model, lambda: model(batch, batch)).peak
+
+    before, after = peaks(activation_budget=30 * MIB)
+    assert before == after
+    before, after = peaks(memory_budget=60 * MIB)
+    assert after <= before - 9 * MIB
+
+
+def test_blocks_are_counted_larger_than_their_tensors():
+    """With 12 layers of width 600, gradients' blocks took a step 21 MiB past its prediction."""
+    with torch.device("meta"):
+        model = GPT(12, 600)
+    rounding = Accelerator.rounding
+    sizes = [rounding(Accelerator, parameter.nbytes) for parameter in model.parameters()]
+    assert 21 * MIB < sum(sizes) < 30 * MIB
+    assert [rounding(Accelerator, size) for size in (1, 512, MIB)] == [511, 0, 0]
+
+
+def test_workspace_is_seen_by_an_allocator_that_counts_nothing_as_freed():
+    """Under cudaMallocAsync, 588 MiB was predicted and 650 real."""
+
+    class Scripted(Accelerator):
+        def __init__(self, reading):
+            self.read = lambda: reading
+
+    def workspace(before, after):
+        return Scripted(after).workspace(before, None, (), {}, None)
+
+    assert workspace(Reading(500, 520), Reading(588, 650)) == [62]
+    assert workspace(Reading(500, 900, 40), Reading(588, 900, 102)) == [62]
+    assert workspace(Reading(500, 900, 40), Reading(588, 900, 40)) == [0]
+
+
+def test_a_plan_near_the_limit_switches_expandable_segments_on_and_says_so(card, settings):
+    headroom, limit = Headroom(Notices()), int(0.9 * 16 * GIB)
+    assert not headroom.make_room(card, 8 * GIB, limit, True) and not settings
+    with pytest.warns(RecomputeWarning, match="expandable_segments:True.*PYTORCH_CUDA_ALLOC_CONF"):
+        assert not headroom.make_room(card, 14 * GIB, limit, True)
+    assert settings == ["expandable_segments:True"]
+    assert headroom.share == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "is_wider"), [("max_split_size_mb:512", True), ("expandable_segments: True", False)]
+)
+def test_the_users_own_settings_stand_and_changing_shapes_get_room(card, settings, own, is_wider):
+    """With 15.0 GiB allocated and 15.8 reserved, a card of 16 ran out."""
+    settings.append(own)
+    model, _ = on_card(card)
+    card.capacity = 70 * MIB
+    with attach(model, max_rho=0, cost="flops") as handle:
+        for length in (256, 256, 248, 240):
+            batch = tokens(4, length)
+            Measured(model, lambda batch=batch: model(batch, batch))
+        share = predicted(handle) / (handle.metrics["recompute/budget_mib"] * MIB)
+    assert settings == [own]
+    assert share <= 0.75 if is_wider else share > 0.85
+
+
+def test_the_default_margin_covers_what_fixed_shapes_reserve():
+    assert 1.08 * (1 - Cuda.margin) < 1
+
+
+def test_each_retry_leaves_more_room(card, settings):
+    settings.append("expandable_segments:True")
+    (model, batch), peaks = on_card(card), []
+    card.capacity = 70 * MIB
+    with attach(model, max_rho=0, cost="flops"):
+        for card.retries in (0, 0, 3, 3, 4):
+            peaks.append(Measured(model, lambda: model(batch, batch)).peak / MIB)
+    # The limit is 90% of the card, and each time takes 5% of that.
+    assert np.diff(peaks[1:]) == pytest.approx([-3.1, 0, -3.1], abs=1.5)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "the loss"])
+def test_a_failure_that_the_user_catches_makes_the_next_plan_leaner(card, where):
+    model, batch = GPT(width=128), tokens(4, 128)
+    plain = Measured(model, lambda: model(batch, batch))
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    def failing_step():
+        with model.head.register_forward_hook(fail if where == "forward" else lambda *_: None):
+            loss = model(batch, batch)
+        if where == "the loss":
+            card.failures += 1
+            fail()
+        loss.register_hook(fail)
+        loss.backward()
+
+    with attach(model):
+        before = [Measured(model, lambda: model(batch, batch)) for _ in range(2)][-1]
+        with pytest.raises(torch.OutOfMemoryError):
+            failing_step()
+        after = Measured(model, lambda: model(batch, batch))
+    assert after.equals(plain)
+    assert after.peak <= 0.82 * before.peak
