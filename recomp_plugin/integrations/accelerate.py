@@ -55,7 +55,8 @@ def attach(
     def optimizers() -> list[Optimizer]:
         return named or unwrap_optimizers(getattr(accelerator, "_optimizers", []))
 
-    return Handle(model, settings, optimizers, every_rank=ranks > 1, log=log)
+    holds = getattr(accelerator, "gradient_accumulation_steps", 1) > 1
+    return Handle(model, settings, optimizers, every_rank=ranks > 1, holds_gradients=holds, log=log)
 
 
 def _inside_fabric(model: Any) -> Any:

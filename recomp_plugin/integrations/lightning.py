@@ -68,6 +68,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
             lambda: strategy.optimizers,
             outermost=strategy.model,
             every_rank=trainer.world_size > 1,
+            holds_gradients=True,
             on_step=self._note,
         )
 

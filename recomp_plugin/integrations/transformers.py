@@ -58,6 +58,7 @@ class SelectiveRecomputeCallback(TrainerCallback):
             unwrap_optimizers(trainer.optimizer),
             outermost=trainer.model_wrapped,
             every_rank=args.world_size > 1,
+            holds_gradients=args.gradient_accumulation_steps > 1,
         )
         self._stand_ins = [
             StandIn(trainer, "compute_loss", self._compute_loss),

@@ -1,7 +1,7 @@
 """Find what the allocator showed in a traced step and no operator did.
 
 Compiled helpers, foreign kernels and other models allocate unseen. Invariant: once the sizes found
-here are in the trace, its timeline is nowhere below a reading by more than the noise.
+here are in the trace, no plan's peak is below what the readings imply by more than the noise.
 """
 
 from __future__ import annotations
@@ -39,6 +39,12 @@ def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int)
         lasting = max(0.0, levels[-1] - model[cells[-1]])
         excess = np.maximum(levels - model[cells], peaks - highest) - lasting - untraced
         births = [trace.buffers[index].born for index in trace.unexplained]
-        np.maximum.at(sizes, np.searchsorted(births, times, side="right") - 1, excess)
+        which = np.searchsorted(births, times, side="right") - 1
+        # Between the layers' forward and backward every plan holds a constant, so only the peak of
+        # that time matters.
+        reads = (time for call in trace.calls for save in call.saves for time in save.unpacked)
+        between = (times >= trace.last_layer_end) & (times < min(reads, default=trace.end))
+        excess -= between * (highest[between].max(initial=0) - highest)
+        np.maximum.at(sizes, which, excess)
         sizes[sizes <= noise + _NEGLIGIBLE * profile.activation_peak] = 0
     return [int(size) for size in sizes]

@@ -35,7 +35,9 @@ def refuse_step(
     options: Options,
     loss_out_of_reach: bool,
     lacks_state: bool,
+    if_held: int,
 ) -> BudgetError:
+    """``if_held`` is the minimum for a loop that keeps gradients from one step to the next."""
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
     static = sum(breakdown.values()) - dynamic
     parts = [
@@ -46,6 +48,8 @@ def refuse_step(
         parts.append("Only activations and the loss head count against activation_budget.")
     elif static > min(budget, dynamic):
         parts.append(_STATIC_REMEDY)
+    if if_held > minimum:
+        parts.append(f"If gradients are accumulated, or cleared late, it is {_exact(if_held)}.")
     if lacks_state:
         parts.append(
             "That is a lower bound: the optimizer is not one of torch's, so its state is not "

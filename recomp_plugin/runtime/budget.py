@@ -20,6 +20,8 @@ MEMORY, ACTIVATION = "memory_budget", "activation_budget"
 class Budget:
     def __init__(self, options: Options, statics: Statics, headroom: Headroom) -> None:
         self._options, self._headroom = options, headroom
+        # Whether gradients are known to stay from one step into the next, as under accumulation.
+        self.holds_gradients = False
         # Bytes that plans leave free if they can, since steps have used more than was predicted.
         self.reserve = 0.0
         # Where it can be known, whatever else is allocated counts too: the batch, another model.
@@ -127,12 +129,16 @@ class Budget:
             hardest = max(hardest, planner.decide(costs, limits), key=lambda d: d.profile.excess)
         needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
         needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
+        if_held = 0
         if planner.has_learning_steps and self._options.rules.searches:
             # What plain training fits is never refused, whatever the margins and the learning step.
-            plain = planner.plain(costs, replace(limits, margin=0.0, margin_bytes=0))
+            bare = replace(limits, margin=0.0, margin_bytes=0)
+            if_held = min(needs[MEMORY], self._needs(planner.plain(costs, bare), statics)[MEMORY])
+            is_fresh = planned.limits.fresh_gradients and not self.holds_gradients
+            plain = planner.plain(costs, replace(bare, fresh_gradients=is_fresh))
             needs = {o: min(needs[o], size) for o, size in self._needs(plain, statics).items()}
             failed = [option for option in failed if needs[option] > self.sizes[option]]
-        return self._refusal(failed, needs, hardest, statics)
+        return self._refusal(failed, needs, hardest, statics, if_held)
 
     def refuse_measured(
         self, option: str, needs: dict[str, int], ran: Prediction, statics: Statics
@@ -142,7 +148,12 @@ class Budget:
         return self._refusal([option], padded, ran, statics)
 
     def _refusal(
-        self, failed: list[str], needs: dict[str, int], leanest: Prediction, statics: Statics
+        self,
+        failed: list[str],
+        needs: dict[str, int],
+        leanest: Prediction,
+        statics: Statics,
+        if_held: int = 0,
     ) -> BudgetError | None:
         for option, size in needs.items():
             self.minimums[option] = max(self.minimums[option], size)
@@ -157,6 +168,7 @@ class Budget:
             self._options,
             leanest.planner.trace.loss_out_of_reach,
             statics.lacks_state and option == MEMORY,
+            if_held * (option == MEMORY),
         )
 
     def _breakdown(self, prediction: Prediction, statics: Statics) -> dict[str, int]:

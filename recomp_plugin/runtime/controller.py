@@ -60,6 +60,7 @@ class Controller:
         list_optimizers: Callable[[], Sequence[Optimizer]],
         parallel: Parallelism,
         layer_count: int,
+        holds_gradients: bool = False,
     ) -> None:
         self.model = model
         self.options = options
@@ -69,6 +70,7 @@ class Controller:
         self.statics = Statics(model, self.updates.optimizers(), parallel)
         self._headroom = Headroom(self.notices)
         self.budget = Budget(options, self.statics, self._headroom)
+        self.budget.holds_gradients = holds_gradients
         self.engines = Engines(options)
         self.reporter = Reporter()
         self._meter = Meter(self.statics.device)
@@ -129,12 +131,13 @@ class Controller:
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)
         known = statics.weights + statics.optimizer_present + statics.communication_present()
         reading = meter.start_step(known + signature.size, gradients + leftovers)
+        self.budget.holds_gradients |= gradients > 0
         self._headroom.note_start(reading, self._unfinished)
         self._unfinished = None
         if device.counts_only_tensors:
             self.budget.note_other(reading.allocated - known - gradients - leftovers)
         # Both are rounded, so that a retained loss does not make every limit a new one.
-        outstanding = outstanding_bytes() >> 16 << 16
+        outstanding = _round_up(outstanding_bytes())
         stale = self.updates.gradients_are_stale
         limits = self.budget.limits(
             statics, not gradients, leftovers >> 12 << 12, stale, outstanding
@@ -298,3 +301,9 @@ class Controller:
 
 def _bytes_alive(storages: Sequence[weakref.ref[UntypedStorage]]) -> int:
     return sum({id(s): s.nbytes() for each in storages if (s := each()) is not None}.values())
+
+
+def _round_up(size: int) -> int:
+    """By 3 to 6%, which also leaves the step that holds these bytes its own margin."""
+    shift = max(0, size.bit_length() - 6)
+    return size and (size >> shift) + 2 << shift

@@ -33,12 +33,14 @@ class Handle:
         *,
         outermost: nn.Module | None = None,
         every_rank: bool = False,
+        holds_gradients: bool = False,
         on_step: Callable[[dict[str, float]], None] | None = None,
         log: Callable[..., None] | None = None,
     ) -> None:
         """``outermost`` is the host's wrapper around ``model``, such as DDP, if there is one.
 
         A host whose optimizers may come later, or be replaced, gives a function that lists them.
+        It says ``holds_gradients`` if it accumulates them, or clears them after the next forward.
         Each step's metrics go to ``on_step``; or to ``log``, with the updates so far as ``step``.
         """
         check_model(model)
@@ -49,7 +51,7 @@ class Handle:
             layers = parallel.fit_layers(model, layers_of(model, options.selectors))
             layers = inside_compiler(layers)
             listed = optimizers if callable(optimizers) else named.copy
-            controller = Controller(model, options, listed, parallel, len(layers))
+            controller = Controller(model, options, listed, parallel, len(layers), holds_gradients)
         except BaseException:
             parallel.close()
             raise

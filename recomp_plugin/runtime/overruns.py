@@ -16,7 +16,6 @@ from recomp_plugin.planning.cache import PlanCache
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.shapes import Dims
 from recomp_plugin.planning.step_plan import StepResult
-from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.runtime.budget import ACTIVATION, MEMORY, Budget
 from recomp_plugin.runtime.context import StepContext
 from recomp_plugin.runtime.notices import Notices
@@ -35,7 +34,8 @@ class _Overrun(NamedTuple):
     dims: Dims
     ran: Prediction
     calls: int
-    activations: int
+    # What it used beyond the prediction for ``ran``.
+    excess: int
     # The budget that it passed, and its peak as that counts it.
     option: str
     peak: int
@@ -61,19 +61,20 @@ class Overruns:
     ) -> BudgetError | None:
         """Call for a step that has not been refused for its prediction."""
         overrun = self._overrun(context, result, ran, usage)
+        if self._unexplained is not None and overrun is not None:
+            peaks = {MEMORY: usage.total, ACTIVATION: usage.activations}
+            needs = {option: int(peak + usage.doubt) for option, peak in peaks.items()}
+            return self._budget.refuse_measured(overrun.option, needs, ran, statics)
         if result.trace is not None:
             self._take_in_trace()
         elif self._unexplained is not None:
-            if overrun is not None:
-                peaks = {MEMORY: usage.total, ACTIVATION: usage.activations}
-                needs = {option: int(peak + usage.doubt) for option, peak in peaks.items()}
-                return self._budget.refuse_measured(overrun.option, needs, ran, statics)
             self._measure(ran, usage, statics)
         elif overrun is not None:
             self._unexplained, self._budget.reserve = overrun, math.inf
             self._traces_left = _MOST_TRACES
         elif usage.lasting:
-            self._suspected = self._overrun(context, result, ran, usage.with_lasting(statics))
+            whole = usage.with_lasting(statics.device, len(ran.costs.flops))
+            self._suspected = self._overrun(context, result, ran, whole)
             if self._suspected is not None:
                 self._plans.request_retrace(context.form, outgrown=True, at_once=True)
         if self._unexplained is not None and self._traces_left:
@@ -89,8 +90,8 @@ class Overruns:
         for option, size in self._budget.sizes.items():
             peak = usage.total if option == MEMORY else usage.activations
             if peak - usage.doubt > size:
-                step = context.form, context.dims, ran, result.calls
-                return _Overrun(*step, usage.activations, option, peak)
+                excess = max(usage.activations - _bare_peak(ran), peak - size)
+                return _Overrun(context.form, context.dims, ran, result.calls, excess, option, peak)
         return None
 
     def _warn(self, overrun: _Overrun) -> None:
@@ -112,22 +113,25 @@ class Overruns:
 
     def _left_unexplained(self, overrun: _Overrun) -> int | None:
         """The bytes that traces still do not account for; None if they have not seen the cause."""
-        known = self._plans.lookup(overrun.form, overrun.dims, MemoryLimits()).prediction
+        known = self._plans.lookup(overrun.form, overrun.dims, overrun.ran.limits).prediction
         if known is None or len(known.choices) < overrun.calls:
             return None
         again = known.planner.carry_over(overrun.ran, known.costs, known.limits)
-        then, now = (int(each.profile.activations.max()) for each in (overrun.ran, again))
-        is_seen = now - then >= _EXPLAINED * (overrun.activations - then)
-        return overrun.activations - now if is_seen else None
+        growth = _bare_peak(again) - _bare_peak(overrun.ran)
+        return overrun.excess - growth if growth >= _EXPLAINED * overrun.excess else None
 
     def _measure(self, ran: Prediction, usage: Usage, statics: Statics) -> None:
         """If the cause has come again and fitted, leave it room above whatever a plan keeps."""
         overrun, doubt = self._unexplained, usage.doubt + statics.device.tolerance
         assert overrun is not None
-        first = overrun.activations - overrun.ran.profile.activation_peak
-        if usage.activations - ran.profile.activation_peak > max(doubt, _EXPLAINED * first):
+        if usage.activations - _bare_peak(ran) > max(doubt, _EXPLAINED * overrun.excess):
             self._settle(usage.activations - ran.kept_bytes)
 
     def _settle(self, reserve: int) -> None:
         self._reserve = self._budget.reserve = max(self._reserve, reserve)
         self._unexplained = None
+
+
+def _bare_peak(prediction: Prediction) -> int:
+    """With no margin."""
+    return int(prediction.profile.activations.max())

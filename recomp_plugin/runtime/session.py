@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -206,6 +206,7 @@ class Session:
         return gradients
 
 
-def _stop_listening(listener: weakref.ref[Session]) -> None:
-    with suppress(ValueError):
-        backward_listeners.remove(listener)
+def _stop_listening(listener: Any, listeners: list[Any] = backward_listeners) -> None:
+    """It may run as the interpreter exits, when this module's names are gone."""
+    if listener in listeners:
+        listeners.remove(listener)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from recomp_plugin.devices import Device
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.step_plan import StepResult
 from recomp_plugin.runtime.context import StepContext
@@ -24,9 +25,10 @@ class Usage(NamedTuple):
     # What the step left behind that its trace does not know, such as a library's buffer.
     lasting: int = 0
 
-    def with_lasting(self, statics: Statics) -> Usage:
-        total = self.total + self.lasting * (not statics.device.counts_only_tensors)
-        return Usage(total, self.activations + self.lasting, self.doubt)
+    def with_lasting(self, device: Device, operators: int) -> Usage:
+        total = self.total + self.lasting * (not device.counts_only_tensors)
+        doubt = max(self.doubt, device.noise(operators) + device.tolerance)
+        return Usage(total, self.activations + self.lasting, doubt)
 
 
 def usage_of(
@@ -40,7 +42,8 @@ def usage_of(
     noise = device.noise(len(ran.costs.flops))
     before, levels, arrived, left = ran.course
     lasting = 0
-    if result.kept_graph == ran.planner.trace.retains_graph:
+    # A graph that is kept lasts too, and its size is only known if the step kept to its plan.
+    if result.trace or not (result.kept_graph and result.outgrown):
         lasting = result.at_end.activations - left
         lasting = min(lasting, max(0, result.at_end.activations - context.output_bytes))
     # A heap holds such buffers, and they are no tensors. On a device they count as any other.

@@ -96,4 +96,5 @@ def test_a_model_that_gains_nothing_is_given_its_plain_peak():
         step()
     assert refusal.value.minimum_bytes <= plain
     with attach(model, activation_budget=plain, layers="0"):
-        assert [allocator_peak(step) for _ in range(3)][-1] <= plain
+        step()  # Its fingerprints take another kilobyte.
+        assert allocator_peak(step) <= plain

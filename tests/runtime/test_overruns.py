@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import attach
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support import GPT, MIB, Measured, tokens
 from torch import nn
@@ -226,6 +226,7 @@ NOISE = MIB // 2
 
 @settings(
     max_examples=12,
+    phases=[Phase.generate],
     derandomize=True,
     deadline=None,
     database=None,

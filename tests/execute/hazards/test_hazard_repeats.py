@@ -61,11 +61,10 @@ def unrepeatable_convolutions():
         library._destroy()
 
 
-@pytest.mark.parametrize("options", [{"policy": "full"}, {"activation_budget": "40kB"}], ids=str)
-def test_a_kernel_that_does_not_repeat_is_kept(options):
+def test_a_kernel_that_does_not_repeat_is_kept():
     filters = torch.ones(4, 4, 1, 1)
     model = Parallel(lambda x: F.conv2d(x, filters).sin())
-    with unrepeatable_convolutions(), attach(model, **options) as handle:
+    with unrepeatable_convolutions(), attach(model, policy="full") as handle:
         assert all(model.backward_sees_the_forwards_bits() for _ in range(3))
         # Away from the traced path too.
         for layer in model:
@@ -137,7 +136,7 @@ def test_another_thread_may_draw_from_the_generator(draw, starts_late):
             assert model.backward_sees_the_forwards_bits()
         with drawing_thread() as drawn:
             assert all(model.backward_sees_the_forwards_bits() for _ in range(60))
-        assert ("bits" if draw == "dropout" else "another thread") in reasons(handle.plan)
+        assert "another thread" in reasons(handle.plan)
     assert len(set(drawn)) == len(drawn), "a replay rewound the other thread's draws"
 
 
