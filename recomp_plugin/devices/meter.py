@@ -69,6 +69,9 @@ class Meter:
         self._next_sample = start + _SAMPLE_SPACING * duration
         return level - self.beside
 
+    def beside_with(self, passing: int) -> int:
+        return self._steady + passing
+
     def sample(self, *_: Any) -> None:
         """Read, if that has not cost too much time of late."""
         if self.is_sparing:

@@ -133,8 +133,8 @@ class PlanCache:
         dims: Dims,
         trace: Trace,
         limits: MemoryLimits,
-        noise: int,
-        untraced: int,
+        noise: int = 0,
+        untraced: int = 0,
     ) -> Prediction:
         """Take in a trace, and return the course that its step took.
 

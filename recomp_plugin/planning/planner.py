@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,18 @@ _LOSS_HEAD_COSTS = {LossHead.WHOLE: 0.0, LossHead.BLOCKS: 3e6}
 def segment_length(layers: int) -> int:
     """Layers per ``sqrt`` segment."""
     return max(1, math.isqrt(layers - 1) + 1) if layers else 1
+
+
+class Course(NamedTuple):
+    """A step's activations, with no margin."""
+
+    # The peaks before backward and in it, and what is left at the end.
+    forward: int
+    backward: int
+    left: int
+    # Through backward: the levels, and the share of the gradients that has arrived at each.
+    levels: Floats
+    arrived: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,14 +119,16 @@ class Prediction:
         return max(self.profile.total_peak, self.limits.gradient_bytes + held + update_bytes)
 
     @cached_property
-    def course(self) -> tuple[int, Floats, Floats, int]:
-        """With no margin: the peak of activations before backward; from its start, their levels
-        and the share of gradients that has arrived at each; and what the step leaves behind."""
+    def course(self) -> Course:
         profile, trace = self.profile, self.planner.trace
-        start = int(profile.cells(trace.backward_start))
-        arrived = self.planner.timeline.arrived(profile.times[start:])
-        levels = profile.activations
-        return int(levels[:start].max(initial=0)), levels[start:], arrived, profile.at(trace.end)
+        start, levels = int(profile.cells(trace.backward_start)), profile.activations
+        return Course(
+            int(levels[:start].max(initial=0)),
+            int(levels[start:].max()),
+            profile.at(trace.end),
+            levels[start:],
+            self.planner.timeline.arrived(profile.times[start:]),
+        )
 
 
 class Planner:

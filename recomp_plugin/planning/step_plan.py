@@ -96,16 +96,6 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
     )
 
 
-class Level(NamedTuple):
-    """One reading of the allocator, in two parts."""
-
-    activations: int
-    beside: int
-
-
-_UNREAD = Level(0, 0)
-
-
 @dataclass
 class StepResult:
     """What a step measured, and where it took another course than its plan."""
@@ -132,10 +122,11 @@ class StepResult:
     peak_bytes: int = 0
     activation_peak_bytes: int = 0
     was_watched: bool = False
-    # When it began, when its last backward began, and when it ended.
-    at_start: Level = _UNREAD
-    at_backward: Level = _UNREAD
-    at_end: Level = _UNREAD
+    # What was there beside activations when it began, when its last backward began, and at its end.
+    beside: tuple[int, int, int] = (0, 0, 0)
+    # Activations at the last two. A step that was on course is not read again at its end.
+    at_backward: int = 0
+    at_end: int | None = None
     seconds: float = 0.0
     # The part of ``seconds`` that plain training would not have taken; NaN if it is not known.
     overhead_seconds: float = math.nan

@@ -246,7 +246,7 @@ class Controller:
                 refusal = self.budget.check_step(None, planned, self.statics)
             if result.departed:
                 self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
-        if refusal is None and ran is not None and self.options.rules.recomputes:
+        if refusal is None and ran and self.budget.sizes and self.options.rules.recomputes:
             refusal = self._overruns.review(context, result, ran, usage, self.statics)
         if result.generator_moved:
             self._hazards.shares_generator = True

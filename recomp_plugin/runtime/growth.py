@@ -21,13 +21,15 @@ class Growth:
         self.reads_layers = False
         self._meter = meter
         self._tolerance = communication_bytes + meter.device.tolerance
+        self._noise = 0
         self._prediction: Prediction | None = None
 
     def follow(self, plan: StepPlan) -> None:
         device, prediction = self._meter.device, plan.prediction
         if prediction is not None and device.counts_allocations:
             self._prediction = prediction
-            self._tolerance += device.noise(len(prediction.costs.flops))
+            self._noise = device.noise(len(prediction.costs.flops))
+            self._tolerance += self._noise
             room = min(prediction.limits.activations, prediction.limits.total)
             self.reads_layers = plan.is_constrained and room > self._tolerance
 
@@ -38,6 +40,11 @@ class Growth:
             return False
         profile = self._prediction.profile
         return surplus / max(1.0, expected) * profile.activation_peak + profile.excess > 0
+
+    def is_on_course(self, level: int) -> bool:
+        """Whether backward starts at the predicted level, for all that a reading can tell."""
+        prediction = self._prediction
+        return prediction is not None and abs(level - prediction.kept_bytes) <= self._noise
 
     def starts_backward_higher(self, level: int) -> bool:
         if self._prediction is None:

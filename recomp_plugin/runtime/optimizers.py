@@ -22,6 +22,8 @@ class _Needs(NamedTuple):
     left_over: int
     # Temporaries of the ``foreach`` implementation, over all tensors at once.
     foreach: int
+    # Numbers of four bytes beside each parameter's state, such as the step count.
+    scalars: int = 1
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
@@ -65,7 +67,9 @@ def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
     if "Muon" in names:
         return _Needs(1, 4, 0, 0)
     if "ASGD" in names:
-        return _Needs(1, 0, 0, 1)
+        return _Needs(1, 0, 0, 1, scalars=3)
+    if "NAdam" in names:
+        return _Needs(2, 2, 1, 1, scalars=2)
     if "Adamax" in names:
         return _Needs(2, 1, 0, 1)
     if "RAdam" in names:
@@ -79,13 +83,13 @@ def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
     """Bytes of state now, and once every trainable parameter has been stepped."""
     present = expected = 0
     for group in optimizer.param_groups:
-        factor = _needs(optimizer, group).state
+        needs = _needs(optimizer, group)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
             if state:
                 present += bytes_on(device, (t for t in state.values() if isinstance(t, Tensor)))
-            elif parameter.requires_grad and factor:
-                expected += round(factor * bytes_on(device, [parameter])) + 4  # The step count.
+            elif parameter.requires_grad and needs.state:
+                expected += round(needs.state * bytes_on(device, [parameter])) + 4 * needs.scalars
     return present, present + expected
 
 

@@ -134,4 +134,4 @@ class Overruns:
 
 def _bare_peak(prediction: Prediction) -> int:
     """With no margin."""
-    return int(prediction.profile.activations.max())
+    return max(prediction.course.forward, prediction.course.backward)

@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.report.plan import EngineUse, Plan
+from recomp_plugin.report.text import paragraph
 from recomp_plugin.runtime.notices import announce
+
+_SAMPLED = "recompute/peak_mib is sampled from the allocator, and follows the trace in between."
 
 
 class Reporter:
@@ -20,7 +23,7 @@ class Reporter:
         if last is None or last.prediction is not prediction or last.engines != engines:
             plan = self.plan = Plan(prediction, engines)
             if last is None:
-                announce(plan.summary)
+                announce(lambda: f"{plan.summary()}\n{paragraph(_SAMPLED)}")
 
     def note_change_of_engine(self) -> None:
         if self.plan is not None:

@@ -10,6 +10,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from recomp_plugin._torch import patches
@@ -22,7 +23,7 @@ from recomp_plugin.execute.loss import LossWatch
 from recomp_plugin.execute.python import TracingExecutor
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.program import KEEP_ALL, LayerProgram
-from recomp_plugin.planning.step_plan import CallKey, Level, PlannedCall, StepPlan, StepResult
+from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
 from recomp_plugin.runtime.forwards import Forwards
 from recomp_plugin.runtime.growth import Growth
 from recomp_plugin.runtime.threads import generator_digest
@@ -37,6 +38,7 @@ _HEAD_NODES = 6
 _SHRUNK = 0.95
 # Further forwards without gradients are taken for an evaluation that an unused graph has outlived.
 _MOST_PASSES = 32
+_PYTHON_ONLY = attrgetter("python_only")
 _COMPILED = CompiledExecutor()
 _IN_SEGMENT = "the layers of a sqrt segment share one engine"
 
@@ -69,7 +71,7 @@ class Step:
         self.result = StepResult()
         self.tape, self._engine, self.meter, self._tracer = equipment[:4]
         self._python_layers, self._segment, self._large_logits, self._is_compiled = equipment[4:8]
-        self.result.at_start = Level(0, self.meter.beside)
+        self._beside_at_start = self._beside_at_backward = self.meter.beside
         self._growth = Growth(self.meter, equipment.communication_bytes)
         self._level_at_forward = self._passes = 0
         self._in_pass = False
@@ -87,7 +89,7 @@ class Step:
         self._loss = LossWatch()
         self._reaches_loss = True
         # Whether it is unknown where memory will peak.
-        self._is_unsure = True
+        self._is_unsure = self._samples = True
         self._forward_waits_for_host = True
         patches.BACKWARD_ENTRY.hold(self)
 
@@ -102,9 +104,11 @@ class Step:
         self.meter.is_sparing = not self._is_unsure
         if not self._is_compiled:
             self._growth.follow(plan)
+        # Its trace gives the peak of a step that has memory to spare.
+        self._samples = self._is_compiled or self._growth.reads_layers
         # Recipes reach across a segment, but not from one engine's tape into the other's.
         if self._segment > 1 and (
-            self._python_layers or any(call.python_only for call in plan.calls.values())
+            self._python_layers or any(map(_PYTHON_ONLY, plan.calls.values()))
         ):
             self._python_only = _IN_SEGMENT
         self._watch_loss()
@@ -156,7 +160,7 @@ class Step:
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not self.tape.has_anchors():
                 executor = None
-        is_watched = self._is_unsure or number == plan.peak_call
+        is_watched = self._is_unsure or (self._samples and number == plan.peak_call)
         checks_lag = self.calls >= len(plan.calls) and self.meter.device.is_asynchronous
         if checks_lag:
             self.meter.mark_lag()
@@ -189,7 +193,7 @@ class Step:
         if self._is_unsure:
             self.forwards.hook(output, self.meter.sample)
             self.meter.sample()
-        elif is_watched or number + 1 == plan.peak_call:
+        elif is_watched or (self._samples and number + 1 == plan.peak_call):
             self.forwards.hook(output, self.meter.sample)
         elif not self.forwards.is_hooked:
             self.forwards.hook(output)
@@ -259,9 +263,9 @@ class Step:
         start, meter, self.forwards.is_reached = time.perf_counter(), self.meter, False
         self.tape.end_forward()
         result, hooks = self.result, []
-        result.at_backward = Level(meter.read(passing=passing), meter.beside)
+        result.at_backward, self._beside_at_backward = meter.read(passing=passing), meter.beside
         result.kept_graph = backward.keeps_graph
-        growth, level = self._growth, result.at_backward.activations
+        growth, level = self._growth, result.at_backward
         if growth.keeps_more_graph(backward) or growth.starts_backward_higher(level):
             self._outgrow()
         result.was_watched = result.outgrown and self._tracer is None and not self._is_compiled
@@ -271,7 +275,8 @@ class Step:
                 with (self._tracer or PeakWatch(meter)).backward(backward):
                     return run()
             meter.beside += arriving
-            head = backward.nodes() if self._is_unsure or self.plan.peak_call is None else ()
+            peaks_first = self._samples and self.plan.peak_call is None
+            head = backward.nodes() if self._is_unsure or peaks_first else ()
             for node in itertools.islice(head, _HEAD_NODES):
                 if not hasattr(node, "variable"):
                     hooks.append(node.register_hook(meter.sample))
@@ -295,7 +300,9 @@ class Step:
         """Call after the last backward, with the bytes of gradients and old outputs then."""
         start, result, meter = time.perf_counter(), self.result, self.meter
         backward_waits_for_host = meter.waits_for_host()
-        result.at_end = Level(meter.read(passing=passing), meter.beside)
+        if self._is_unsure or self._samples or not self._growth.is_on_course(result.at_backward):
+            result.at_end = meter.read(passing=passing)
+        result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
         result.seconds, result.calls = meter.stop_step(), self.calls
         result.overhead_seconds = self._overhead(backward_waits_for_host)

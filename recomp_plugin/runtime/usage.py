@@ -39,30 +39,26 @@ def usage_of(
     total, activations = result.peak_bytes, result.activation_peak_bytes
     if ran is None or not device.counts_allocations or context.is_preparing:
         return Usage(total, activations)
-    noise = device.noise(len(ran.costs.flops))
-    before, levels, arrived, left = ran.course
-    lasting = 0
+    noise, course, lasting = device.noise(len(ran.costs.flops)), ran.course, 0
     # A graph that is kept lasts too, and its size is only known if the step kept to its plan.
-    if result.trace or not (result.kept_graph and result.outgrown):
-        lasting = result.at_end.activations - left
-        lasting = min(lasting, max(0, result.at_end.activations - context.output_bytes))
+    if result.at_end is not None and (result.trace or not (result.kept_graph and result.outgrown)):
+        lasting = min(result.at_end - course.left, max(0, result.at_end - context.output_bytes))
     # A heap holds such buffers, and they are no tensors. On a device they count as any other.
     on_heap = lasting * (not device.counts_only_tensors)
     total, activations = total - max(0, on_heap), activations - max(0, lasting)
 
     if not (context.is_compiled or result.was_watched):
-        kept = int(levels[0])
-        excess = 0 if result.trace else result.at_backward.activations - lasting - kept
+        excess = 0 if result.trace else result.at_backward - lasting - ran.kept_bytes
         excess *= abs(excess) > noise
-        scale, shift = (max(0, 1 + excess / max(1, kept)), 0) if excess < 0 else (1, excess)
-        gradients = result.at_end.beside - result.at_backward.beside
-        modelled = int(max(before, levels.max()) * scale + shift)
-        modelled_total = (lasting - on_heap + shift) + int(
-            max(
-                before * scale + result.at_start.beside,
-                (levels * scale + arrived * gradients).max() + result.at_backward.beside,
-            )
-        )
+        # Less is taken for smaller tensors throughout, and more for something that is held.
+        scale, shift = max(0, 1 + min(0, excess) / max(1, ran.kept_bytes)), max(0, excess)
+        first, middle, last = result.beside
+        in_backward = course.backward * scale
+        if last != middle:
+            in_backward = (course.levels * scale + course.arrived * (last - middle)).max()
+        modelled = int(max(course.forward, course.backward) * scale + shift)
+        modelled_total = int(max(course.forward * scale + first, in_backward + middle))
+        modelled_total += shift + lasting - on_heap
         # Within the noise, the trace's own count of tensors is the better figure.
         if total <= modelled_total + noise and activations <= modelled + noise:
             total, activations, noise = modelled_total, modelled, noise * (shift > 0)

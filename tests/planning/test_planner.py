@@ -99,7 +99,7 @@ def test_a_new_shape_is_planned_from_earlier_traces_and_fits(trace):
     cache = PlanCache(Options(activation_budget=int(limits.activations)), 1)
     assert cache.plan("form", (ROWS,), limits).prediction is None
     for rows in (ROWS, 48, 80):
-        cache.learn("form", (rows,), traced(rows))
+        cache.learn("form", (rows,), traced(rows), limits)
     for rows in (100, 120, 40):
         plan, true = cache.plan("form", (rows,), limits), traced(rows)
         assert not plan.traces and not plan.is_exact
