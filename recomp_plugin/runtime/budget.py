@@ -134,7 +134,9 @@ class Budget:
             # What plain training fits is never refused, whatever the margins and the learning step.
             bare = replace(limits, margin=0.0, margin_bytes=0)
             if_held = min(needs[MEMORY], self._needs(planner.plain(costs, bare), statics)[MEMORY])
-            is_fresh = planned.limits.fresh_gradients and not self.holds_gradients
+            # Over several ranks accumulation is common, and a second refusal is dear.
+            is_held = self.holds_gradients or statics.communication > 0
+            is_fresh = planned.limits.fresh_gradients and not is_held
             plain = planner.plain(costs, replace(bare, fresh_gradients=is_fresh))
             needs = {o: min(needs[o], size) for o, size in self._needs(plain, statics).items()}
             failed = [option for option in failed if needs[option] > self.sizes[option]]

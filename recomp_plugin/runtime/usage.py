@@ -39,16 +39,20 @@ def usage_of(
     total, activations = result.peak_bytes, result.activation_peak_bytes
     if ran is None or not device.counts_allocations or context.is_preparing:
         return Usage(total, activations)
-    noise, course, lasting = device.noise(len(ran.costs.flops)), ran.course, 0
+    noise, course, change = device.noise(len(ran.costs.flops)), ran.course, 0
     # A graph that is kept lasts too, and its size is only known if the step kept to its plan.
     if result.at_end is not None and (result.trace or not (result.kept_graph and result.outgrown)):
-        lasting = min(result.at_end - course.left, max(0, result.at_end - context.output_bytes))
+        left = course.left * (result.kept_graph == ran.planner.trace.retains_graph)
+        change = result.at_end - max(left, context.output_bytes)
+    lasting = max(0, change)
     # A heap holds such buffers, and they are no tensors. On a device they count as any other.
     on_heap = lasting * (not device.counts_only_tensors)
-    total, activations = total - max(0, on_heap), activations - max(0, lasting)
+    total, activations = total - on_heap, activations - lasting
 
     if not (context.is_compiled or result.was_watched):
         excess = 0 if result.trace else result.at_backward - lasting - ran.kept_bytes
+        if excess < 0:  # That may be older tensors which were freed meanwhile.
+            excess = min(0, excess - min(0, change))
         excess *= abs(excess) > noise
         # Less is taken for smaller tensors throughout, and more for something that is held.
         scale, shift = max(0, 1 + min(0, excess) / max(1, ran.kept_bytes)), max(0, excess)
@@ -64,4 +68,4 @@ def usage_of(
             total, activations, noise = modelled_total, modelled, noise * (shift > 0)
         else:
             total, activations = max(total, modelled_total), max(activations, modelled)
-    return Usage(total, activations - statics.communication, noise, max(0, lasting))
+    return Usage(total, activations - statics.communication, noise, lasting)

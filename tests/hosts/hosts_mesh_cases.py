@@ -102,7 +102,8 @@ def check_pipeline(schedule):
 
     (plain, _), (weights, handle) = run(None), run({"activation_budget": "2MiB"})
     assert_same(weights, plain)
-    assert handle.metrics["recompute/freed_mib"] > 0
+    # Under 1F1B the last stage holds one micro-batch at a time, which fits as it is.
+    assert handle.metrics["recompute/freed_mib"] > 0 or (index and schedule is Schedule1F1B)
 
 
 def fsdp_in_a_gpipe_schedule():
