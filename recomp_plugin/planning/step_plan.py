@@ -106,6 +106,8 @@ class StepResult:
     # Whether it was larger than its plan, and the numbers of the calls that then ran leanest.
     outgrown: bool = False
     lean_calls: set[int] = field(default_factory=set)
+    # Where the allocator showed that, its level over the predicted one.
+    growth: float = 1.0
     # Whether a later forward was smaller than the plan expected.
     shrank: bool = False
     # For each call that the native engine ran, whether it followed its program.

@@ -15,6 +15,7 @@ from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.sizes import MIB
 
 MEMORY, ACTIVATION = "memory_budget", "activation_budget"
+_MOST_ROUNDING = 0.25
 
 
 class Budget:
@@ -24,6 +25,8 @@ class Budget:
         self.holds_gradients = False
         # Bytes that plans leave free if they can, since steps have used more than was predicted.
         self.reserve = 0.0
+        # The share by which predictions are raised beyond the device's own margin.
+        self._rounding = 0.0
         # Where it can be known, whatever else is allocated counts too: the batch, another model.
         self.other_allocated_bytes = 0
         # For each budget, the smallest that fits every shape seen so far.
@@ -49,6 +52,14 @@ class Budget:
         """Rounded up by 2% at most, so that a small tensor does not make every limit a new one."""
         grain = max(MIB, 1 << max(0, size.bit_length() - 7))
         self.other_allocated_bytes = -(-max(0, size) // grain) * grain
+
+    def note_growth(self, ratio: float, statics: Statics) -> None:
+        """A little growth on a device is blocks that are larger than their tensors. A learning step
+        keeps too few of those to show it, so it would come back at every step."""
+        device = statics.device
+        if device.counts_only_tensors and 1 < ratio <= 1 + _MOST_ROUNDING:
+            margin = (1 + device.prediction_margin + self._rounding) * ratio - 1
+            self._rounding = min(_MOST_ROUNDING, margin - device.prediction_margin)
 
     def total(self, statics: Statics) -> int:
         """The limit that binds, on the scale of the measured peak."""
@@ -78,7 +89,7 @@ class Budget:
             statics.gradients,
             fresh_gradients,
             leftovers,
-            device.prediction_margin,
+            device.prediction_margin + self._rounding,
             stale_gradients=stale_gradients,
             counts_inputs=not device.counts_only_tensors,
             aim_activations=min(aim, headroom.ceiling),

@@ -227,6 +227,8 @@ class Controller:
         self.engines.learn(result)
         if self._hazards.notices_modes:
             patches.COMPOSITE_OVERRIDES.hold(id(self))
+        if result.outgrown:
+            self.budget.note_growth(result.growth, self.statics)
         if result.shrank:
             self._plans.note_variation(context.form)
         # What later steps of this shape will do, and what this one did.

@@ -19,7 +19,10 @@ class Growth:
         """A parallel strategy's buffers may add ``communication_bytes`` to a reading."""
         # Whether the allocator is read before every layer.
         self.reads_layers = False
+        # The level over the predicted one, when the step was first found to be too high.
+        self.ratio = 1.0
         self._meter = meter
+        self._communication_bytes = communication_bytes
         self._tolerance = communication_bytes + meter.device.tolerance
         self._noise = 0
         self._prediction: Prediction | None = None
@@ -39,7 +42,8 @@ class Growth:
         if self._prediction is None or surplus <= 0:
             return False
         profile = self._prediction.profile
-        return surplus / max(1.0, expected) * profile.activation_peak + profile.excess > 0
+        is_over = surplus / max(1.0, expected) * profile.activation_peak + profile.excess > 0
+        return is_over and self._note(level, expected)
 
     def is_on_course(self, level: int) -> bool:
         """Whether backward starts at the predicted level, for all that a reading can tell."""
@@ -50,7 +54,14 @@ class Growth:
         if self._prediction is None:
             return False
         expected = self._prediction.kept_bytes * (1 + self._prediction.limits.margin)
-        return level - self._tolerance > _GROWN * expected or self.will_overrun(level, expected)
+        if level - self._tolerance > _GROWN * expected:
+            return self._note(level, expected)
+        return self.will_overrun(level, expected)
+
+    def _note(self, level: int, expected: float) -> bool:
+        if self.ratio == 1:
+            self.ratio = (level - self._communication_bytes) / max(1.0, expected)
+        return True
 
     def keeps_more_graph(self, backward: BackwardPass) -> bool:
         """Whether this pass holds on to a graph, and no such pass was traced."""

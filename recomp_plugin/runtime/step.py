@@ -14,8 +14,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from recomp_plugin._torch import patches
-from recomp_plugin._torch.autograd import BackwardPass, current_pass
-from recomp_plugin._torch.modes import why_not_record
+from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.execute.compiled import CompiledExecutor
 from recomp_plugin.execute.executor import Engine, Executor, LayerCall
@@ -26,18 +25,17 @@ from recomp_plugin.planning.program import KEEP_ALL, LayerProgram
 from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
 from recomp_plugin.runtime.forwards import Forwards
 from recomp_plugin.runtime.growth import Growth
+from recomp_plugin.runtime.passes import Passes
 from recomp_plugin.runtime.threads import generator_digest
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.peak_watch import PeakWatch
-from recomp_plugin.tracing.signature import Signature, signature_of
+from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
 
 # The loss head's backward is often the peak, so memory is sampled at this many nodes from the loss.
 _HEAD_NODES = 6
 _SHRUNK = 0.95
-# Further forwards without gradients are taken for an evaluation that an unused graph has outlived.
-_MOST_PASSES = 32
 _PYTHON_ONLY = attrgetter("python_only")
 _COMPILED = CompiledExecutor()
 _IN_SEGMENT = "the layers of a sqrt segment share one engine"
@@ -73,8 +71,8 @@ class Step:
         self._python_layers, self._segment, self._large_logits, self._is_compiled = equipment[4:8]
         self._beside_at_start = self._beside_at_backward = self.meter.beside
         self._growth = Growth(self.meter, equipment.communication_bytes)
-        self._level_at_forward = self._passes = 0
-        self._in_pass = False
+        self._passes = Passes(self.meter)
+        self._level_at_forward = 0
         self._executor: Executor = self._engine
         if self._tracer is not None:
             self._executor = TracingExecutor(self._tracer)
@@ -231,29 +229,16 @@ class Step:
     @property
     def takes_passes(self) -> bool:
         """Whether a forward without gradients that begins now adds to this step's memory."""
-        is_busy = self._in_pass or self._is_compiled or self._passes >= _MOST_PASSES
-        return self.is_open and not is_busy and current_pass() == -1 and not why_not_record()
+        return self.is_open and not self._is_compiled and self._passes.takes_another
 
     def run_pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a forward without gradients, such as one that makes the step's targets."""
-        signature, tracer, expected = signature_of(args, kwargs), self._tracer, self.plan.passes
-        is_known = self._passes < len(expected) and signature.size <= expected[self._passes]
-        is_between = tracer is not None and self.forwards.running is None
-        self._passes += 1
-        try:
-            self._in_pass = True
-            if tracer is not None:
-                tracer.note_pass(signature)
-                if is_between:
-                    tracer.begin_forward()
-            elif not is_known and self.plan.prediction is not None:
-                self._outgrow()
-                return PeakWatch(self.meter).forward(forward, *args, **kwargs)
-            return forward(*args, **kwargs)
-        finally:
-            self._in_pass = False
-            if tracer is not None and is_between:
-                tracer.end_forward()
+        passes, plan = self._passes, self.plan
+        if self._tracer is not None:
+            return passes.trace(self._tracer, forward, args, kwargs, self.forwards.running is None)
+        is_new = plan.prediction is not None and not passes.is_expected(plan.passes, args, kwargs)
+        if is_new:
+            self._outgrow()
+        return passes.run(forward, args, kwargs, watched=is_new)
 
     def run_backward(
         self, backward: BackwardPass, run: Callable[[], Any], passing: int, arriving: int
@@ -305,6 +290,7 @@ class Step:
         result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
         result.seconds, result.calls = meter.stop_step(), self.calls
+        result.growth = self._growth.ratio
         result.overhead_seconds = self._overhead(backward_waits_for_host)
         result.departed |= 0 < self.calls < len(self.plan.calls)
         self.end_forward()

@@ -30,7 +30,7 @@ class Card(Cpu):
     fragments, defragment = Cuda.fragments, Cuda.defragment
     capacity, ballast, retries, failures = 16 * GIB, 0, 0, 0
 
-    empty = 0
+    empty, blocks = 0, 1.0
 
     def warm_up(self, run):
         """The math libraries grow their buffers, which are no tensors, in a plain run."""
@@ -39,7 +39,7 @@ class Card(Cpu):
         self.empty = super().read().allocated
 
     def read(self):
-        allocated = super().read().allocated - self.empty + self.ballast
+        allocated = int((super().read().allocated - self.empty) * self.blocks) + self.ballast
         return Reading(allocated, retries=self.retries, failures=self.failures)
 
     def memory(self):
@@ -145,6 +145,15 @@ def test_blocks_are_counted_larger_than_their_tensors():
     sizes = [rounding(Accelerator, parameter.nbytes) for parameter in model.parameters()]
     assert 21 * MIB < sum(sizes) < 30 * MIB
     assert [rounding(Accelerator, size) for size in (1, 512, MIB)] == [511, 0, 0]
+
+
+def test_plans_settle_on_an_allocator_whose_blocks_are_larger_throughout(card):
+    model, batch = on_card(card)
+    card.blocks, budget = 1.15, 50 * MIB
+    with attach(model, activation_budget=budget, cost="flops"):
+        peaks = [Measured(model, lambda: model(batch, batch)).peak for _ in range(10)]
+    assert max(peaks) * card.blocks <= budget
+    assert peaks[-3] == peaks[-2] == peaks[-1] > 0.75 * budget
 
 
 def test_workspace_is_seen_by_an_allocator_that_counts_nothing_as_freed():

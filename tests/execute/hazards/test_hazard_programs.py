@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import sys
 import threading
 import weakref
 
@@ -13,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from recomp_plugin import ConfigError
+from recomp_plugin import BudgetError, ConfigError
 
 
 class Halved(Block):
@@ -154,3 +156,90 @@ def test_two_threads_run_backward_through_one_layer():
         sum(model(x)).backward()
         for _ in range(5):
             assert all(map(torch.equal, gradients(), plain))
+
+
+class Box:
+    """As a graph or a point cloud is held."""
+
+    def __init__(self, features):
+        self.features = features
+
+
+class Boxing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+    def forward(self, box):
+        return Box(box.features + self.mlp(box.features))
+
+
+def test_layers_may_pass_any_object():
+    model, x = nn.Sequential(*(Boxing() for _ in range(3))), torch.randn(256, 8)
+
+    def gradients():
+        return torch.autograd.grad(model(Box(x)).features.sum(), list(model.parameters()))
+
+    plain = gradients()
+    with attach(model) as handle:
+        assert all(all(map(torch.equal, gradients(), plain)) for _ in range(3))
+        assert handle.metrics["recompute/freed_mib"] > 0
+    with attach(model, activation_budget="10kB"), pytest.raises(BudgetError):
+        gradients()
+
+
+def with_calls_counted(run, interrupt_at=None):
+    """The number of Python calls in ``run``. A signal's handler can run as any of them begins."""
+    counter = itertools.count()
+
+    def profile(frame, event, _):
+        if event == "call" and next(counter) == interrupt_at:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        run()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(counter)
+
+
+def small_stack(layers):
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(layers))
+    return nn.Sequential(*blocks)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("is_learning", [False, True])
+def test_an_interrupt_at_any_call_leaves_training_able_to_go_on(is_learning):
+    model, x = small_stack(2), torch.randn(4, 8)
+
+    def gradients():
+        return torch.autograd.grad(model(x).sum(), list(model.parameters()))
+
+    def interrupted(at):
+        with attach(model):
+            for _ in range(0 if is_learning else 2):
+                gradients()
+            calls = with_calls_counted(gradients, at)
+            assert all(map(torch.equal, gradients(), plain)), at
+            assert not torch._C._len_torch_dispatch_stack(), at
+            assert "data_ptr" not in vars(torch.Tensor), at
+        return calls
+
+    plain = gradients()
+    calls = interrupted(None)
+    for at in range(0, calls, 1 + calls // 150):
+        interrupted(at)
+
+
+def test_attaching_takes_calls_in_proportion_to_the_layers():
+    attach(small_stack(2)).remove()
+    few, many = (
+        with_calls_counted(lambda model=model: attach(model).remove())
+        for model in (small_stack(50), small_stack(200))
+    )
+    assert many < 4.2 * few
