@@ -78,9 +78,13 @@ class PatchGroup:
         """Holding twice is holding once."""
         with self._lock:
             is_first = not self._holders
-            self._holders.add(holder)
-            if is_first:
-                self._patch.install()
+            try:
+                self._holders.add(holder)
+                if is_first:
+                    self._patch.install()
+            except BaseException:  # The next holder must not find it half installed.
+                self.release(holder)
+                raise
 
     def release(self, holder: object) -> None:
         with self._lock:

@@ -89,7 +89,6 @@ class Step:
         # Whether it is unknown where memory will peak.
         self._is_unsure = self._samples = True
         self._forward_waits_for_host = True
-        patches.BACKWARD_ENTRY.hold(self)
 
     def follow(self, plan: StepPlan, reaches_loss: bool = True) -> None:
         self.plan, self.is_planned, self._reaches_loss = plan, True, reaches_loss
@@ -113,6 +112,7 @@ class Step:
 
     def begin_forward(self) -> None:
         """Begin the outermost call into the model, or a whole ``training_step``."""
+        patches.BACKWARD_ENTRY.hold(self)
         self.forwards.begin(self._is_compiled)
         if self._tracer is not None:
             self._tracer.begin_forward()

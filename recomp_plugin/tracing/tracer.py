@@ -53,7 +53,6 @@ class Tracer(Mode):
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
         tape.run = self.notes.timed_replay
-        patches.COMPOSITE_OVERRIDES.hold(self)
 
     @property
     def layer(self) -> TracedLayer | None:
@@ -62,6 +61,7 @@ class Tracer(Mode):
 
     def begin_forward(self) -> None:
         """Begin a stretch of forward code. Between two stretches only the allocator is read."""
+        patches.COMPOSITE_OVERRIDES.hold(self)
         self._close_gap()
         # Open-ended for now, since backward may run inside the stretch.
         self.nodes.traced.append(range(next_node_number(), sys.maxsize))

@@ -228,9 +228,10 @@ def test_an_interrupt_at_any_call_leaves_training_able_to_go_on(is_learning):
             assert all(map(torch.equal, gradients(), plain)), at
             assert not torch._C._len_torch_dispatch_stack(), at
             assert "data_ptr" not in vars(torch.Tensor), at
+            assert torch.autograd._engine_run_backward is backward, at
         return calls
 
-    plain = gradients()
+    plain, backward = gradients(), torch.autograd._engine_run_backward
     calls = interrupted(None)
     for at in range(0, calls, 1 + calls // 150):
         interrupted(at)
