@@ -60,6 +60,8 @@ class BackwardPass:
     keeps_graph: bool
     # A pass that only builds a graph, as for a gradient penalty, leaves its step open.
     is_last: bool
+    # Whether it runs only as far as some given tensors.
+    has_targets: bool = False
 
     def nodes(self) -> Iterator[Any]:
         """The autograd nodes, nearest to the loss first."""

@@ -74,6 +74,17 @@ CROSS_ENTROPY = PatchGroup(
     FORWARD,
     "To take the loss's backward in blocks. Only in a step that may need that",
 )
+GRAD_SWITCHES = PatchGroup(
+    Attributes(
+        *(
+            (f"torch:{block}", name, stand_ins.switching_grad)
+            for block in ("no_grad", "inference_mode")
+            for name in ("__enter__", "__exit__")
+        )
+    ),
+    "Between a traced forward and its backward",
+    "To measure what runs there without gradients, such as a teacher",
+)
 COMPOSITE_OVERRIDES = PatchGroup(
     composites.CompositeOverrides(),
     TRACING,
@@ -114,6 +125,7 @@ TABLE = (
     CROSS_ENTROPY,
     BACKWARD_ENTRY,
     ALIASES,
+    GRAD_SWITCHES,
     COMPOSITE_OVERRIDES,
     DDP_FORWARD,
     FSDP_GROUPS,

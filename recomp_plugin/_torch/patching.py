@@ -86,6 +86,9 @@ class PatchGroup:
                 self.release(holder)
                 raise
 
+    def is_held_by(self, holder: object) -> bool:
+        return holder in self._holders
+
     def release(self, holder: object) -> None:
         with self._lock:
             if holder in self._holders:

@@ -33,7 +33,7 @@ def backward_entry(original: Function) -> Function:
         outermost: Callable[[], Any] = call
         if current_pass() == -1 and not under_functorch():
             is_last = not create_graph or kwargs.get("accumulate_grad", False)
-            backward = BackwardPass(roots, keep_graph, is_last)
+            backward = BackwardPass(roots, keep_graph, is_last, bool(args and args[0]))
             for reference in backward_listeners[::-1]:
                 if (listener := reference()) is not None:
                     outermost = functools.partial(listener.run_backward, backward, outermost)
@@ -105,6 +105,17 @@ def toggling_hooks(original: Function, *, paused: bool) -> Function:
             listener.pause_hooks(False)
 
     return toggle
+
+
+def switching_grad(original: Function) -> Function:
+    @functools.wraps(original)
+    def method(*args: Any) -> Any:
+        result = original(*args)
+        if not torch.compiler.is_compiling() and current.on_grad_switch is not None:
+            current.on_grad_switch()
+        return result
+
+    return method
 
 
 def untraced(original: Function, after: Callable[[Any], None] | None = None) -> Function:

@@ -62,6 +62,9 @@ class Accelerator:
     def noise(self, operators: int) -> int:
         return 0
 
+    def others_work(self) -> dict[int, float]:
+        return {}
+
     def rounding(self, size: int) -> int:
         return -size % self.granule + _SMALL // 2 * (size > _SMALL)
 

@@ -66,6 +66,10 @@ class Device(Protocol):
     def noise(self, operators: int) -> int:
         """The most that a step of so many operators adds to a reading beside its tensors."""
 
+    def others_work(self) -> dict[int, float]:
+        """By id, the seconds of work of each other thread whose allocations a reading includes,
+        tensors or not."""
+
     def rounding(self, size: int) -> int:
         """By how much the block that a tensor of ``size`` bytes is given is likely to exceed it."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -69,6 +70,15 @@ class Cpu:
     def noise(self, operators: int) -> int:
         """The heap holds a node and a recipe for each."""
         return (64 + operators) << 10
+
+    def others_work(self) -> dict[int, float]:
+        seconds, own = {}, threading.get_native_id()
+        for thread in threading.enumerate() if _mallinfo else ():
+            if thread.native_id not in (None, own):
+                # Linux's clock for a thread. Asking pthreads for it can crash once that has ended.
+                with suppress(OSError):
+                    seconds[id(thread)] = time.clock_gettime(~int(thread.native_id or 0) << 3 | 6)
+        return seconds
 
     def rounding(self, size: int) -> int:
         return 0

@@ -16,6 +16,8 @@ from recomp_plugin.devices.base import Device, Reading
 _SAMPLE_SPACING = 20
 # Where the peak has been predicted, samples may take this share of a step's time.
 _SPARING_SHARE = 0.01
+# A progress bar's thread works for less than this in a step, and one that makes batches for more.
+_BUSY_SECONDS = 5e-4
 
 
 class Meter:
@@ -35,6 +37,7 @@ class Meter:
         self.is_sparing = False
         self._offset = self._high_water = self._steady = 0
         self._next_sample = self._seconds = 0.0
+        self._others: dict[int, float] = {}
         self._start: Any = None
         self._lag_mark: Any = None
         self._unread: deque[tuple[Any, Any]] = deque(maxlen=4)
@@ -47,7 +50,7 @@ class Meter:
         device = self.device
         self._start, self._lag_mark, reading = device.mark(), None, device.read()
         self._offset = 0 if device.counts_only_tensors else steady + passing - reading.allocated
-        self._high_water = reading.high_water
+        self._high_water, self._others = reading.high_water, device.others_work()
         self.beside = self.peak = reading.allocated + self._offset
         self._steady = self.beside - passing
         self.activation_peak, self.spent, self.is_sparing = 0, 0.0, False
@@ -68,6 +71,12 @@ class Meter:
         self.spent += duration
         self._next_sample = start + _SAMPLE_SPACING * duration
         return level - self.beside
+
+    def is_disturbed(self) -> bool:
+        """Whether other threads have worked since the step began, so that readings mean little."""
+        before, now = self._others, self.device.others_work()
+        worked = [seconds - before.get(thread, 0) for thread, seconds in now.items()]
+        return sum(worked) > _BUSY_SECONDS or not before.keys() <= now.keys()
 
     def beside_with(self, passing: int) -> int:
         return self._steady + passing

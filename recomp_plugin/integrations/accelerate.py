@@ -14,6 +14,7 @@ from recomp_plugin.errors import ConfigError
 from recomp_plugin.integrations.common import check_accelerator, check_strategy, unwrap_optimizers
 from recomp_plugin.runtime.handle import Handle
 from recomp_plugin.runtime.models import Models
+from recomp_plugin.runtime.updates import weakly
 
 
 def attach(
@@ -52,8 +53,10 @@ def attach(
             "Trainer a callback."
         )
 
+    list_named = weakly(named)
+
     def optimizers() -> list[Optimizer]:
-        return named or unwrap_optimizers(getattr(accelerator, "_optimizers", []))
+        return list_named() or unwrap_optimizers(getattr(accelerator, "_optimizers", []))
 
     holds = getattr(accelerator, "gradient_accumulation_steps", 1) > 1
     return Handle(model, settings, optimizers, every_rank=ranks > 1, holds_gradients=holds, log=log)

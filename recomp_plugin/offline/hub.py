@@ -35,9 +35,12 @@ _TASKS = (
     "TOKEN_CLASSIFICATION",
 )
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
-_MOST_LAYERS, _LARGEST_SIZE = 1000, 1 << 24
-_COUNTS_LAYERS = re.compile(r"(^|_)(n|num|encoder|decoder)_(\w+_)?layers?$")
-_IS_SIZE = re.compile(r"(hidden|intermediate|vocab)_size$|_(embd|heads?|dim|experts)$|^d_")
+# By a pattern for a setting's name, the most that it may be.
+_LIMITS = {
+    r"(^|_)(n|num|encoder|decoder)_(\w+_)?layers?$": 1000,
+    r"^num_labels$": 100_000,
+    r"(hidden|intermediate|vocab)_size$|_(embd|heads?|dim|experts)$|^d_": 1 << 24,
+}
 _SOURCES = "Give a hub name such as openai-community/gpt2, a model's folder or a config.json."
 
 
@@ -133,13 +136,7 @@ def _check_limits(settings: Any, source: str, name: str = "") -> None:
     if isinstance(settings, dict) and (not name or name.endswith("_config")):
         for key, item in settings.items():
             _check_limits(item, source, key)
-    most = (
-        _MOST_LAYERS
-        if _COUNTS_LAYERS.search(name)
-        else _LARGEST_SIZE
-        if _IS_SIZE.search(name)
-        else None
-    )
+    most = next((most for pattern, most in _LIMITS.items() if re.search(pattern, name)), None)
     if most is not None and isinstance(settings, int) and settings > most:
         raise ConfigError(
             f"The config of {source!r} has {name}={settings}, and recomp plan takes {most} at "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -216,14 +217,16 @@ def _fitting_all(
 def _with_spare_room(prediction: Prediction, varies: bool) -> Prediction:
     """Leave room for what a trace cannot show.
 
-    That is a loss head that picks more rows, a backward that it did not see, and later forwards
+    That is a mask that picks more rows, a backward that it did not see, and later forwards
     of unknown size.
     """
     planner, costs, limits = prediction.planner, prediction.costs, prediction.limits
     calls = planner.trace.calls
     if planner.trace.selections:
+        room = math.ceil(planner.trace.routing_room(costs))
+        wider = replace(limits, margin_bytes=limits.margin_bytes + room)
         spare = planner.same_choices(
-            planner.decide(planner.trace.at_most(costs), limits, quickly=True), costs, limits
+            planner.decide(planner.trace.at_most(costs), wider, quickly=True), costs, limits
         )
         prediction = spare if spare.fits else prediction
     lean = set(planner.trace.unread_calls if any(prediction.choices) else ())

@@ -118,6 +118,17 @@ class Prediction:
         held = timeline.survivors(costs) + timeline.inputs(costs, self.limits)
         return max(self.profile.total_peak, self.limits.gradient_bytes + held + update_bytes)
 
+    def forward_temporaries(self, input_bytes: int) -> int:
+        """By how much a layer that is given so many bytes peaks above where its forward ends."""
+        planner = self.planner
+        profile, end = (
+            planner.learning(self.costs, self.limits).profile,
+            planner.trace.last_layer_end,
+        )
+        most = profile.activations[profile.times < end].max(initial=0) - profile.at(end)
+        traced = planner.timeline.call_inputs(self.costs).max(initial=1)
+        return int(max(0, most) * min(1, input_bytes / traced))
+
     @cached_property
     def course(self) -> Course:
         profile, trace = self.profile, self.planner.trace

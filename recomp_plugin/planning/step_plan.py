@@ -108,6 +108,12 @@ class StepResult:
     lean_calls: set[int] = field(default_factory=set)
     # Where the allocator showed that, its level over the predicted one.
     growth: float = 1.0
+    # Whether what it then held beyond its plan depends on what the layers keep.
+    grows_with_plan: bool = False
+    # From then on, the highest activations after a layer, and the bytes of that layer's inputs.
+    after_layer: tuple[int, int] = (0, 0)
+    # Whether other threads' allocations are in its readings.
+    is_disturbed: bool = False
     # Whether a later forward was smaller than the plan expected.
     shrank: bool = False
     # For each call that the native engine ran, whether it followed its program.

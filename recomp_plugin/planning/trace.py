@@ -22,6 +22,8 @@ from recomp_plugin.planning.placement import RECOMPUTE, LossHead, Placement
 
 Floats = NDArray[np.float64]
 NEVER = math.inf
+# Of its widest tensors, a gated MLP's backward holds three and two gradients.
+_ROUTED_AT_ONCE = 5
 
 
 class Kind(enum.Enum):
@@ -120,6 +122,8 @@ class TracedCall:
     has_hooks: bool = False
     # Why only the Python engine can run it; empty if the native one can.
     python_only: str = ""
+    # The rows of its first input, such as tokens.
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -148,10 +152,11 @@ class Trace:
     backward_start: float = NEVER
     end: float = NEVER
     retains_graph: bool = False
-    # Whether a pass that only builds a graph, as for a gradient penalty, came before the last.
-    pauses: bool = False
+    # For each backward that kept its graph: True, or False if it only built another, as for a
+    # gradient penalty.
+    kept_passes: set[bool] = field(default_factory=set)
     loss_out_of_reach: bool = False
-    # Where the loss head picked rows by a mask: when, how many it took, and of how many.
+    # Where rows were picked by a mask: when, how many it took, and of how many.
     selections: list[tuple[float, int, int]] = field(default_factory=list)
     # For each forward without gradients, a buffer the size of its inputs.
     passes: list[int] = field(default_factory=list)
@@ -183,6 +188,28 @@ class Trace:
                 if picked and time <= buffer.born < NEVER:
                     scales[index] = max(scales[index], offered / max(1, taken))
         return scales
+
+    def routing_room(self, costs: Costs) -> float:
+        """What a layer's backward may take beyond the trace, if one of its masks picks every row.
+
+        The layers' total can stay as it was, as where a router sends all tokens to one expert.
+        """
+        widest, share = self._widest_routed
+        return _ROUTED_AT_ONCE * share * float(costs.sizes[widest].max(initial=0))
+
+    @cached_property
+    def _widest_routed(self) -> tuple[list[int], float]:
+        inside = [each for each in self.selections if each[0] <= self.last_layer_end]
+        time, taken, offered = max(inside, key=lambda each: each[1], default=(0.0, 0, 0))
+        call = next((call for call in reversed(self.calls) if call.start < time), None)
+        if call is None or not taken:
+            return [], 0.0
+        picked = [
+            index
+            for index, buffer in enumerate(self.buffers)
+            if buffer.shape[:1] == (taken,) and buffer.origin is Origin.STEP
+        ]
+        return picked, (min(offered, call.rows) if call.rows >= taken else offered) / taken - 1
 
     def structure(self) -> Hashable:
         """Equal for traces whose buffers and operators correspond one to one."""

@@ -44,7 +44,9 @@ def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int)
         # that time matters.
         reads = (time for call in trace.calls for save in call.saves for time in save.unpacked)
         between = (times >= trace.last_layer_end) & (times < min(reads, default=trace.end))
-        excess -= between * (highest[between].max(initial=0) - highest)
+        tops = np.zeros(len(sizes))
+        np.maximum.at(tops, which, highest)
+        excess -= between * (tops[which] - highest)
         np.maximum.at(sizes, which, excess)
         sizes[sizes <= noise + _NEGLIGIBLE * profile.activation_peak] = 0
     return [int(size) for size in sizes]

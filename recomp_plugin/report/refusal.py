@@ -12,7 +12,7 @@ from recomp_plugin.sizes import MIB, format_bytes
 ACTIVATIONS, LOSS_HEAD = "activations", "loss head"
 _STATIC_REMEDY = (
     "Recomputation cannot help with static state: shard it (FSDP), train fewer parameters (LoRA), "
-    "or use lower precision or an optimizer with less state."
+    "or use lower precision or an optimizer with less state. Freeze any that get no gradient."
 )
 
 

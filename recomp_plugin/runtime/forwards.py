@@ -11,7 +11,7 @@ from torch import Tensor
 from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin._torch.tensors import tensors_in
 
-_KEY = "recomp_plugin"
+_KEY, _FIRST = "recomp_plugin", "recomp_plugin.first"
 # By the id of its token, the bytes that each forward of any model holds until backward comes to
 # it, and for how many more steps they count.
 _HELD: dict[int, list[int]] = {}
@@ -48,7 +48,7 @@ class Forwards:
     def __init__(self, on_all_freed: Callable[[], None]) -> None:
         self._on_all_freed: Callable[[], None] | None = on_all_freed
         # Whether backward has come to a hooked output, and what to call each time that it does.
-        self.is_reached = False
+        self.is_reached = self.stops_short = False
         self.on_backward: Callable[[], None] | None = None
         self._tokens: list[weakref.ref[_Token]] = []
         # The token of the forward that is running, and whether it is on a graph yet.
@@ -84,6 +84,8 @@ class Forwards:
             if node is not None and token is not None:
                 node.register_prehook(token)
                 node.metadata[_KEY] = id(self)  # type: ignore[index]
+                if not self.is_hooked:
+                    node.metadata[_FIRST] = id(self)  # type: ignore[index]
                 if also is not None:
                     node.register_prehook(also)
                 self.is_hooked = True
@@ -96,6 +98,22 @@ class Forwards:
     def are_behind(self, backward: BackwardPass) -> bool:
         """Whether the pass's graph holds a hooked output. This may walk all of it."""
         return any(node.metadata.get(_KEY) == id(self) for node in backward.nodes())
+
+    def begin_backward(self, backward: BackwardPass) -> list[Any]:
+        """Return hooks for the caller to remove.
+
+        A pass that keeps the graph and stops short of the first layer, as one that weighs losses by
+        their gradients does, is not the step's own backward.
+        """
+        self.is_reached = False
+        self.stops_short = backward.keeps_graph and backward.has_targets and backward.is_last
+        nodes = backward.nodes() if self.stops_short else ()
+        firsts = [node for node in nodes if node.metadata.get(_FIRST) == id(self)]
+        self.stops_short &= bool(firsts)
+        return [node.register_prehook(self._note_first) for node in firsts]
+
+    def _note_first(self, _: Any) -> None:
+        self.stops_short = False
 
     def _freed(self, _: Any) -> None:
         if self._on_all_freed is not None and all(token() is None for token in self._tokens):

@@ -59,6 +59,8 @@ class Growth:
         return self.will_overrun(level, expected)
 
     def _note(self, level: int, expected: float) -> bool:
+        if self._meter.is_disturbed():
+            return False
         if self.ratio == 1:
             self.ratio = (level - self._communication_bytes) / max(1.0, expected)
         return True
@@ -67,5 +69,4 @@ class Growth:
         """Whether this pass holds on to a graph, and no such pass was traced."""
         if self._prediction is None or not backward.keeps_graph:
             return False
-        trace = self._prediction.planner.trace
-        return not (trace.retains_graph if backward.is_last else trace.pauses)
+        return backward.is_last not in self._prediction.planner.trace.kept_passes

@@ -19,6 +19,7 @@ from recomp_plugin.runtime.layers import inside_compiler
 from recomp_plugin.runtime.models import check_model, layers_of
 from recomp_plugin.runtime.notices import announce
 from recomp_plugin.runtime.session import Session
+from recomp_plugin.runtime.updates import weakly
 from recomp_plugin.runtime.wrapper import owners_within
 
 
@@ -46,11 +47,10 @@ class Handle:
         check_model(model)
         outermost = model if outermost is None else outermost
         parallel = Parallelism(outermost, options, every_rank)
-        named = [] if callable(optimizers) else list(optimizers)
         try:
             layers = parallel.fit_layers(model, layers_of(model, options.selectors))
             layers = inside_compiler(layers)
-            listed = optimizers if callable(optimizers) else named.copy
+            listed = optimizers if callable(optimizers) else weakly(optimizers)
             controller = Controller(model, options, listed, parallel, len(layers), holds_gradients)
         except BaseException:
             parallel.close()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from recomp_plugin._torch.tensors import local, sparse_parts
+from recomp_plugin._torch.tensors import local, sparse_parts, tensors_in
 from recomp_plugin.devices import device_for
 
 
@@ -43,7 +43,8 @@ def _bytes(tensor: Tensor) -> int:
 def _torch_names(optimizer: Optimizer) -> set[str]:
     """Other packages use the same names for optimizers with quantised or factored state."""
     own = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim"))
-    return {kind.__name__ for kind in own if kind is not Optimizer}
+    # The state of L-BFGS is a history, which grows.
+    return {kind.__name__ for kind in own} - {"Optimizer", "LBFGS"}
 
 
 def is_known(optimizer: Optimizer) -> bool:
@@ -87,7 +88,7 @@ def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
             if state:
-                present += bytes_on(device, (t for t in state.values() if isinstance(t, Tensor)))
+                present += bytes_on(device, tensors_in(state))
             elif parameter.requires_grad and needs.state:
                 expected += round(needs.state * bytes_on(device, [parameter])) + 4 * needs.scalars
     return present, present + expected

@@ -39,6 +39,8 @@ class _Overrun(NamedTuple):
     # The budget that it passed, and its peak as that counts it.
     option: str
     peak: int
+    # The room above what a plan keeps that is sure to hold it; infinite if that is not known.
+    room: float
 
 
 class Overruns:
@@ -80,6 +82,8 @@ class Overruns:
         if self._unexplained is not None and self._traces_left:
             self._traces_left -= 1
             self._plans.request_retrace(self._unexplained.form, outgrown=True, at_once=True)
+        elif self._unexplained is not None and math.isfinite(self._unexplained.room):
+            self._settle(int(self._unexplained.room))
         if overrun is not None:
             self._warn(overrun)
         return None
@@ -91,7 +95,9 @@ class Overruns:
             peak = usage.total if option == MEMORY else usage.activations
             if peak - usage.doubt > size:
                 excess = max(usage.activations - _bare_peak(ran), peak - size)
-                return _Overrun(context.form, context.dims, ran, result.calls, excess, option, peak)
+                room = math.inf if result.grows_with_plan else _bare_peak(ran) - ran.kept_bytes
+                step = context.form, context.dims, ran, result.calls
+                return _Overrun(*step, excess, option, peak, room + excess)
         return None
 
     def _warn(self, overrun: _Overrun) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch.fsdp import GATHERED
-from recomp_plugin._torch.tensors import local
+from recomp_plugin._torch.tensors import local, tensors_in
 from recomp_plugin.devices import device_for
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.runtime import optimizers as optimizer_memory
@@ -32,7 +32,7 @@ class Statics:
         self._model = model
         self._given = list(map(weakref.ref, optimizers))
         stamp = _state_stamp(optimizers)
-        optimizers = list(map(_local_optimizer, optimizers))
+        optimizers = list({id(o.state): o for o in map(_local_optimizer, optimizers)}.values())
         self._parallel = parallel
         parallel.inspect()
         self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
@@ -40,7 +40,12 @@ class Statics:
         self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
         where = parallel.computing_device() or _main_device(self._parameters)
         self.device = device_for(where)
-        self._gradient_sizes = [bytes_on(where, [p]) for p in self._trainable]
+        # A sparse gradient holds the rows of a batch alone.
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        self._gradient_sizes = [
+            bytes_on(where, tensors_in(p.grad) if id(p) in sparse else [p]) for p in self._trainable
+        ]
         self.form = self._form()
         self._stamp = stamp, parallel.stamp()
 
@@ -97,8 +102,12 @@ class Statics:
         return ChainMap(own, GATHERED) if self._parallel.regathers_weights else own
 
 
-def _state_stamp(optimizers: Sequence[Optimizer]) -> list[tuple[int, int]]:
-    return [(len(o.state), len(o.param_groups)) for o in map(_local_optimizer, optimizers)]
+def _state_stamp(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:
+    """One parameter's state stands for all: a wrapper may add to each, and a history grows."""
+    return [
+        (len(o.state), len(o.param_groups), len(tensors_in(next(iter(o.state.values()), ()))))
+        for o in map(_local_optimizer, optimizers)
+    ]
 
 
 def _local_optimizer(optimizer: Optimizer) -> Optimizer:

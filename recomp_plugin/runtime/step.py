@@ -190,6 +190,8 @@ class Step:
         # Hooks cost time, so they go where the graph begins and around the predicted peak.
         if self._is_unsure:
             self.forwards.hook(output, self.meter.sample)
+            if result.outgrown:
+                result.after_layer = max(result.after_layer, (self.meter.read(), signature.size))
             self.meter.sample()
         elif is_watched or (self._samples and number + 1 == plan.peak_call):
             self.forwards.hook(output, self.meter.sample)
@@ -214,6 +216,7 @@ class Step:
             result.shrank = True
         reads = self._growth.reads_layers and not result.outgrown
         if reads and self._growth.will_overrun(self.meter.read(), planned.level):
+            result.grows_with_plan = True
             self._outgrow()
         if result.outgrown and plan.is_constrained and planned.program is not plan.leanest:
             result.lean_calls.add(planned.number)
@@ -245,13 +248,15 @@ class Step:
     ) -> Any:
         """``passing`` is the bytes of gradients and old outputs now, and ``arriving`` those of the
         gradients that have no buffer yet."""
-        start, meter, self.forwards.is_reached = time.perf_counter(), self.meter, False
+        start, meter = time.perf_counter(), self.meter
         self.tape.end_forward()
-        result, hooks = self.result, []
+        result, hooks = self.result, self.forwards.begin_backward(backward)
         result.at_backward, self._beside_at_backward = meter.read(passing=passing), meter.beside
         result.kept_graph = backward.keeps_graph
         growth, level = self._growth, result.at_backward
-        if growth.keeps_more_graph(backward) or growth.starts_backward_higher(level):
+        keeps_more = growth.keeps_more_graph(backward)
+        result.grows_with_plan |= keeps_more
+        if keeps_more or growth.starts_backward_higher(level):
             self._outgrow()
         result.was_watched = result.outgrown and self._tracer is None and not self._is_compiled
         digest = generator_digest(self.tape) if self.tape.hazards.draws else None
@@ -279,7 +284,9 @@ class Step:
     @property
     def is_reached(self) -> bool:
         """Whether the last backward pass ran through this step's forwards."""
-        return self.is_open and (self.forwards.is_reached or self.forwards.unhooked is not None)
+        forwards = self.forwards
+        is_reached = forwards.is_reached or forwards.unhooked is not None
+        return self.is_open and is_reached and not forwards.stops_short
 
     def finish(self, passing: int) -> StepResult:
         """Call after the last backward, with the bytes of gradients and old outputs then."""
@@ -287,6 +294,7 @@ class Step:
         backward_waits_for_host = meter.waits_for_host()
         if self._is_unsure or self._samples or not self._growth.is_on_course(result.at_backward):
             result.at_end = meter.read(passing=passing)
+            result.is_disturbed = meter.is_disturbed()
         result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
         result.seconds, result.calls = meter.stop_step(), self.calls

@@ -13,12 +13,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from recomp_plugin._torch.compiler import never_compile
 
 
+def weakly(optimizers: Sequence[Optimizer]) -> Callable[[], list[Optimizer]]:
+    """Lists those of ``optimizers`` that the user has not discarded."""
+    references = list(map(weakref.ref, optimizers))
+    return lambda: list(filter(None, map(weakref.ref.__call__, references)))
+
+
 class Updates:
     def __init__(self, model: nn.Module, list_named: Callable[[], Sequence[Optimizer]]) -> None:
         """``list_named`` gives the optimizers that the user or the host has named."""
         self._model = model
         self._list_named = list_named
-        self._named = list(list_named())
+        self._named = weakly(list_named())
         # The optimizers that have been seen to update this model, and the others. None is kept
         # alive: the state of one that the user has discarded must be freed.
         self._seen: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
@@ -41,7 +47,11 @@ class Updates:
         self.remove = weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._list_named() or self._named or self._seen)
+        named = list(self._list_named() or self._named())
+        for seen in list(self._seen) if self._seen else ():
+            if seen not in named and all(seen.param_groups is not o.param_groups for o in named):
+                named.append(seen)
+        return named
 
     def _trains_model(self, optimizer: Optimizer) -> bool:
         own = set(map(id, self._model.parameters()))

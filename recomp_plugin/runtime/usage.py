@@ -39,18 +39,25 @@ def usage_of(
     total, activations = result.peak_bytes, result.activation_peak_bytes
     if ran is None or not device.counts_allocations or context.is_preparing:
         return Usage(total, activations)
-    noise, course, change = device.noise(len(ran.costs.flops)), ran.course, 0
+    noise: float = device.noise(len(ran.costs.flops))
+    course, change = ran.course, 0
     # A graph that is kept lasts too, and its size is only known if the step kept to its plan.
     if result.at_end is not None and (result.trace or not (result.kept_graph and result.outgrown)):
         left = course.left * (result.kept_graph == ran.planner.trace.retains_graph)
         change = result.at_end - max(left, context.output_bytes)
-    lasting = max(0, change)
+    lasting = 0 if result.is_disturbed else max(0, change)
+    if result.was_watched and result.after_layer[0]:  # Its forward was only read between layers.
+        in_layer = result.after_layer[0] + ran.forward_temporaries(result.after_layer[1])
+        total, activations = max(total, in_layer + result.beside[0]), max(activations, in_layer)
     # A heap holds such buffers, and they are no tensors. On a device they count as any other.
     on_heap = lasting * (not device.counts_only_tensors)
     total, activations = total - on_heap, activations - lasting
 
-    if not (context.is_compiled or result.was_watched):
-        excess = 0 if result.trace else result.at_backward - lasting - ran.kept_bytes
+    if context.is_compiled or result.was_watched:
+        noise = math.inf if result.is_disturbed else noise
+    else:
+        is_read = not (result.trace or result.is_disturbed)
+        excess = result.at_backward - lasting - ran.kept_bytes if is_read else 0
         if excess < 0:  # That may be older tensors which were freed meanwhile.
             excess = min(0, excess - min(0, change))
         excess *= abs(excess) > noise
@@ -64,7 +71,8 @@ def usage_of(
         modelled_total = int(max(course.forward * scale + first, in_backward + middle))
         modelled_total += shift + lasting - on_heap
         # Within the noise, the trace's own count of tensors is the better figure.
-        if total <= modelled_total + noise and activations <= modelled + noise:
+        is_near = total <= modelled_total + noise and activations <= modelled + noise
+        if is_near or result.is_disturbed:
             total, activations, noise = modelled_total, modelled, noise * (shift > 0)
         else:
             total, activations = max(total, modelled_total), max(activations, modelled)

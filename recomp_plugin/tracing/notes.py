@@ -68,12 +68,12 @@ class Notes:
                 return ledger.entry(tensor, Origin.STEP, ledger.before_next)
         return ledger.entry(tensor, Origin.INPUT)
 
-    def read_allocator(self) -> int:
+    def read_allocator(self, workspace: int = 0) -> int:
         """Enter a reading in the trace, and return the activations."""
         meter = self._meter
         if meter is None or not meter.device.counts_allocations:
             return 0
-        level = meter.read()
+        level = meter.read(workspace)
         self.trace.readings.append((self.ledger.time, level, meter.recent_peak))
         return level
 

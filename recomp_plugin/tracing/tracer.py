@@ -6,6 +6,7 @@ and none is kept alive by being watched. ``layer`` adds what happens inside the 
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Container, Iterator
@@ -33,6 +34,7 @@ from recomp_plugin.tracing.layer import TracedLayer
 from recomp_plugin.tracing.ledger import Ledger
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.notes import Notes
+from recomp_plugin.tracing.peak_watch import GapWatch
 from recomp_plugin.tracing.signature import Signature
 
 # Below this, growth between forward and backward is the interpreter's and not a tensor's.
@@ -52,6 +54,8 @@ class Tracer(Mode):
         self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
         self._gaps: list[int] = []
+        self._meter = meter
+        self._between = GapWatch(tape.device, self.notes.read_allocator)
         tape.run = self.notes.timed_replay
 
     @property
@@ -73,6 +77,8 @@ class Tracer(Mode):
             self.nodes.traced[-1] = range(self.nodes.traced[-1].start, next_node_number())
         self.nodes.gap_start = self.ledger.tick()
         self._gap = self.nodes.gap_start, self._level()
+        if self._is_real:
+            self._between.begin()
 
     def note_pass(self, signature: Signature) -> None:
         """A forward without gradients is about to run."""
@@ -84,6 +90,7 @@ class Tracer(Mode):
         return self.notes.read_allocator() + self.ledger.freed if is_read else 0
 
     def _close_gap(self) -> None:
+        self._between.end()
         if self._gap is not None:
             (born, before), self._gap = self._gap, None
             growth = max(0, self._level() - before)
@@ -99,6 +106,8 @@ class Tracer(Mode):
     ) -> Recorder:
         inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in signature.sizes]
         call = TracedCall(key, signature.form, self.ledger.tick(), inputs, forward=forward)
+        rank = next((item for item in signature.form if type(item) is int), 0)
+        call.rows = math.prod(signature.dims[: max(0, rank - 1)])
         self.trace.calls.append(call)
         self.notes.read_allocator()
         return TracedLayer(self.notes, call, program, chained)
@@ -108,7 +117,8 @@ class Tracer(Mode):
         self._close_gap()
         self.trace.backward_start = self.ledger.tick()
         self.trace.retains_graph = backward.keeps_graph
-        self.trace.pauses |= not backward.is_last
+        if backward.keeps_graph:
+            self.trace.kept_passes.add(backward.is_last)
         with self.nodes.watching(backward):
             yield
         # The step may go on. What later code saves was not made before this pass.
@@ -119,6 +129,8 @@ class Tracer(Mode):
         trace.end = self.ledger.tick()
         self.notes.end_collective(trace.end)
         self.notes.read_allocator()
+        if self._meter is not None and self._meter.is_disturbed():
+            trace.readings.clear()
         for born, died in stretches(trace) if self._is_real else ():
             trace.unexplained.append(self.ledger.allocate(0, Origin.STEP, born, died))
         # Growth in a gap that backward did not account for is held by the caller's variables.
@@ -138,6 +150,7 @@ class Tracer(Mode):
 
     def close(self) -> None:
         self.stop()
+        self._between.end()
         self.ledger.close()
         self.tape.run = Recipe.run
         patches.COMPOSITE_OVERRIDES.release(self)
@@ -171,13 +184,14 @@ class Tracer(Mode):
             notes.outputs(inputs, tensors_in(result), ledger.time)
             return result
         if in_forward and self.layer is not None:
-            return self.layer.trace_call(op, args, kwargs, inputs)
-        if in_forward:
-            for entry in notes.entries(inputs):
+            result = self.layer.trace_call(op, args, kwargs, inputs)
+        else:
+            for entry in notes.entries(inputs) if in_forward else ():
                 self.trace.versions[entry.version].readers.add(-1)
-            for tensor in op.written(args, kwargs) if op.writes and not op.foreign else ():
+            is_written = in_forward and op.writes and not op.foreign
+            for tensor in op.written(args, kwargs) if is_written else ():
                 notes.write(tensor)
-        result, _ = notes.call(op, args, kwargs, inputs, lambda: op.call(*args, **kwargs))
+            result, _ = notes.call(op, args, kwargs, inputs, lambda: op.call(*args, **kwargs))
         if op.base in _SELECTS and self._is_real and in_forward:
             self._note_selection(inputs[-1] if op.base == "nonzero" else _mask(inputs[1:]))
         return result

@@ -110,6 +110,7 @@ def test_other_families(plan, config):
         (LLAMA | {"num_hidden_layers": 0}, [], "num_hidden_layers=0"),
         (LLAMA | {"hidden_size": "wide"}, [], "hidden_size"),
         (LLAMA | {"num_hidden_layers": 10**6}, [], "1000 at most"),
+        (LLAMA | {"num_labels": 10**8}, [], "100000 at most"),
         (GPT2 | {"n_embd": 10**30}, [], "at most"),
         pytest.param("[" * 100_000, [], "not valid JSON", id="deep"),
         (GPT2 | {"n_head": 5}, [], "divisible"),

@@ -98,3 +98,35 @@ def test_a_model_that_gains_nothing_is_given_its_plain_peak():
     with attach(model, activation_budget=plain, layers="0"):
         step()  # Its fingerprints take another kilobyte.
         assert allocator_peak(step) <= plain
+
+
+def static_state(handle, model):
+    """As the plugin has it, from a step in which activations take next to nothing."""
+    model(torch.ones(1, 512)).sum().backward()
+    return handle.metrics["recompute/peak_mib"]
+
+
+def test_state_counts_whoever_adds_it():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512, bias=False)) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    with attach(model, optimizer=optimizer) as handle:
+        static_state(handle, model)
+        optimizer.step()
+        first = static_state(handle, model)
+        for parameter, state in optimizer.state.items():  # As Lookahead does.
+            state["slow"] = [parameter.detach().clone()]
+        with_copies = static_state(handle, model)
+        del state
+        optimizer = torch.optim.AdamW(model.parameters(), amsgrad=True)
+        optimizer.step()
+        replaced = static_state(handle, model)
+    assert [with_copies - first, replaced - first] == pytest.approx([4, 8], abs=0.1)
+
+
+def test_a_sparse_gradient_is_not_counted_as_dense():
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(2))
+    model = nn.Sequential(nn.Embedding(2**15, 64, sparse=True), *blocks)
+    with attach(model, memory_budget="9MiB") as handle:
+        for _ in range(2):
+            model(torch.arange(16)).sum().backward()
+    assert handle.metrics["recompute/peak_mib"] == pytest.approx(8.1, rel=0.02)

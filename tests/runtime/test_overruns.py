@@ -1,9 +1,11 @@
 """Steps that hold more than their shapes show: a budget holds, or it is said that it did not."""
 
 import gc
+import threading
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,6 +144,85 @@ def test_a_cause_that_no_plan_fits_is_refused_when_it_comes_again(period):
     again, second_refusal = run(cycle[:1] * 3, refusal.minimum_bytes)
     assert second_refusal is None
     assert 0.85 * refusal.minimum_bytes < max(step.peak for step in again) <= refusal.minimum_bytes
+
+
+def peaks_and_warnings(model, step, count, **options):
+    with (
+        attach(model, cost="flops", **options) as handle,
+        warnings.catch_warnings(record=True) as said,
+    ):
+        warnings.simplefilter("always", RecomputeWarning)
+        peaks = [allocator_peak(lambda index=index: step(index)) for index in range(count)]
+    return peaks, len(said), handle
+
+
+def warm(model):
+    Measured(model, lambda: model.loss(Course()))
+    return model
+
+
+def test_a_teacher_that_is_not_attached_is_planned_for():
+    model, teacher = warm(Net()), nn.Sequential(nn.Linear(64, 640), nn.GELU(), nn.Linear(640, 64))
+
+    def step(_):
+        output = model(model.x[:ROWS], ROWS, 6)
+        with torch.no_grad():
+            target = teacher(model.x[:ROWS])
+        F.mse_loss(output, target).backward()
+
+    peaks, said, _ = peaks_and_warnings(model, step, 4, activation_budget=22 * MIB)
+    assert 0.8 * 22 * MIB < peaks[-1] <= max(peaks) <= 22 * MIB
+    assert not said
+
+
+def test_a_skipped_batch_passes_the_budget_once_and_plans_come_back():
+    model, losses = warm(Net()), []
+
+    def step(index):
+        if index == 2:
+            losses[:] = [model.loss(Course())]
+        losses[:] = [model.loss(Course())]
+        losses.pop().backward()
+
+    peaks, said, _ = peaks_and_warnings(model, step, 26, activation_budget=28 * MIB)
+    assert [index for index, peak in enumerate(peaks) if peak > 28 * MIB] == [2]
+    assert said == 1
+    assert peaks[-1] > 1.5 * peaks[0]
+
+
+def test_a_gradient_that_weighs_the_loss_belongs_to_the_step():
+    model = warm(Net())
+
+    def step(_):
+        loss = model.loss(Course())
+        last = model.layers[-1].mlp[2].weight
+        (loss / torch.autograd.grad(loss, last, retain_graph=True)[0].norm()).backward()
+
+    peaks, said, handle = peaks_and_warnings(model, step, 3, activation_budget=22 * MIB)
+    assert max(peaks) <= 22 * MIB and not said
+    assert handle.plan.activation_peak_bytes == pytest.approx(peaks[-1], rel=0.05)
+
+
+def test_another_threads_arrays_are_not_taken_for_tensors():
+    model, stop = warm(Net()), threading.Event()
+
+    def prefetch():
+        while not stop.wait(0.005):
+            batch = np.ones(3 * MIB, np.float32)
+            stop.wait(0.02)
+            del batch
+
+    thread = threading.Thread(target=prefetch)
+    thread.start()
+    try:
+        peaks, said, _ = peaks_and_warnings(
+            model, lambda _: model.loss(Course()).backward(), 8, activation_budget=20 * MIB
+        )
+    finally:
+        stop.set()
+        thread.join()
+    assert 0.8 * 20 * MIB < peaks[-1] <= max(peaks) <= 20 * MIB
+    assert not said
 
 
 def test_memory_that_outlasts_the_step_counts_too():
