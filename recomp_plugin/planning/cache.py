@@ -27,6 +27,8 @@ _SMALL_GROWTH = 1.25
 # How much larger than any so far a step of several forwards may be, once it has begun.
 _SUDDEN_GROWTH = 8
 _RIVAL_ROUNDS = 3
+# Unexplained memory of this share of a peak is planned for without a second look.
+_HARMLESS = 0.03
 
 
 @dataclass
@@ -148,7 +150,8 @@ class PlanCache:
         ran = planner.as_traced(limits)
         sizes = unexplained_bytes(trace, ran.profile, noise, untraced)
         # A heap also swells for a while with imports and compilers, but not twice running.
-        is_doubtful = any(sizes) and noise > 0 and not entry.was_unexplained
+        is_large = max(sizes, default=0) > _HARMLESS * ran.profile.activation_peak
+        is_doubtful = is_large and noise > 0 and not entry.was_unexplained
         entry.was_unexplained = any(sizes)
         if any(sizes) and not is_doubtful:
             for index, size in zip(trace.unexplained, sizes, strict=True):

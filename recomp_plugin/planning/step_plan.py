@@ -123,9 +123,8 @@ class StepResult:
     # By layer, what the native engine met in it and could not follow.
     obstacles: dict[str, str] = field(default_factory=dict)
     calls: int = 0
-    # Whether its backward kept the graph, and whether something else drew random numbers meanwhile.
+    # Whether its last backward kept the graph.
     kept_graph: bool = False
-    generator_moved: bool = False
     # The highest readings; and whether the allocator was read at every operator of backward.
     peak_bytes: int = 0
     activation_peak_bytes: int = 0

@@ -81,6 +81,8 @@ class Controller:
         self._hazards = ObservedHazards()
         self._overruns = Overruns(self.budget, self.notices, self._plans)
         self._threads = Threads()
+        # Whether the plans were made while random operators could still be replayed.
+        self._plans_redraw = True
         # The plan of the step that has begun and not ended; and the dims of the last to be planned.
         self._unfinished: Prediction | None = None
         self._dims: Dims | None = None
@@ -143,7 +145,7 @@ class Controller:
             statics, not gradients, leftovers >> 12 << 12, stale, outstanding
         )
         # Only a learning step makes sure of each draw.
-        must_learn = self._hazards.draws and not device.is_asynchronous and self._threads.are_more()
+        must_learn = self._threads.are_more() and self._hazards.draws and not device.is_asynchronous
 
         tape = Tape(device, self._parallel.regathers_weights, self._hazards, meter.sample)
         # A tracer would see compiled code as one opaque operator.
@@ -250,8 +252,8 @@ class Controller:
                 self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
         if refusal is None and ran and self.budget.sizes and self.options.rules.recomputes:
             refusal = self._overruns.review(context, result, ran, usage, self.statics)
-        if result.generator_moved:
-            self._hazards.shares_generator = True
+        if self._hazards.shares_generator and self._plans_redraw:
+            self._plans_redraw = False
             self._plans.forget()
         if self._plans.awaits_trace(context.form):
             self._settled.clear()

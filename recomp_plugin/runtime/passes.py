@@ -50,9 +50,11 @@ class Passes:
         """``is_alone`` unless it runs within a forward that is being traced already."""
         tracer.note_pass(signature_of(args, kwargs))
         try:
+            tracer.notes.is_guarded = True
             if is_alone:
                 tracer.begin_forward()
             return self.run(forward, args, kwargs, watched=False)
         finally:
+            tracer.notes.is_guarded = False
             if is_alone:
                 tracer.end_forward()

@@ -26,10 +26,10 @@ from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, Ste
 from recomp_plugin.runtime.forwards import Forwards
 from recomp_plugin.runtime.growth import Growth
 from recomp_plugin.runtime.passes import Passes
-from recomp_plugin.runtime.threads import generator_digest
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.peak_watch import PeakWatch
+from recomp_plugin.tracing.repeats import generator_digest
 from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -219,7 +219,8 @@ class Step:
             result.grows_with_plan = True
             self._outgrow()
         if result.outgrown and plan.is_constrained and planned.program is not plan.leanest:
-            result.lean_calls.add(planned.number)
+            if key in plan.calls:
+                result.lean_calls.add(planned.number)
             return plan.leanest
         return planned.program
 
@@ -278,8 +279,8 @@ class Step:
         finally:
             for hook in hooks if backward.keeps_graph else ():
                 hook.remove()
-            if digest is not None:
-                result.generator_moved |= generator_digest(self.tape) not in (None, digest)
+            if digest is not None and generator_digest(self.tape) not in (None, digest):
+                self.tape.hazards.shares_generator = True
 
     @property
     def is_reached(self) -> bool:

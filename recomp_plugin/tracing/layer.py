@@ -49,14 +49,19 @@ class TracedLayer(Recorder):
         # Here each call is judged alone, and this is what is held against the one that is running.
         self._kept_off_path = set()
         self._unrepeatable = ""
+        self._may_have_drawn = True
 
     def start(self) -> None:
-        self._notes.layer = self
+        self._notes.layer, self._may_have_drawn = self, True
 
     def stop(self) -> bool:
         self._notes.layer = None
         self._ledger.trace.last_layer_end = self._ledger.tick()
         return True
+
+    def set_function_depth(self, depth: int) -> None:
+        self._may_have_drawn = True
+        super().set_function_depth(depth)
 
     def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
         if op.base == "_grouped_mm" and _leaves_rows_unwritten(*args[:3]):
@@ -71,6 +76,9 @@ class TracedLayer(Recorder):
     def trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         notes, ledger, call = self._notes, self._ledger, self._call
         self.end_saving()
+        if notes.is_real and self.tape.hazards.draws:
+            notes.repeats.watch_generator(self._may_have_drawn)
+        self._may_have_drawn = op.random or op.foreign or self.function_depth > 0
         pin = op.pin or self.why_pinned(op, args, kwargs)
         if self.function_depth and not op.foreign:
             pin = "inside a custom autograd function"

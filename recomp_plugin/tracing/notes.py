@@ -37,6 +37,8 @@ class Notes:
         self.ledger = ledger
         self.trace = ledger.trace
         self.is_real = meter is not None
+        # Whether the code that is running has its writes watched in planned steps too.
+        self.is_guarded = False
         self.repeats = Repeats(tape)
         # The recorder of the layer that is running.
         self.layer: Any = None
@@ -86,7 +88,8 @@ class Notes:
         if self.layer is None:
             if tape.regathers_weights and entry.buffer.origin is Origin.STATIC:
                 return
-            if any(anchor() for anchor in tape.anchors.get(id(storage), ())):
+            anchors = () if self.is_guarded else tape.anchors.get(id(storage), ())
+            if any(anchor() for anchor in anchors):
                 readers = self.trace.versions[entry.version].readers - {-1}
                 tape.hazards.overwritten.update(self.trace.calls[i].key[0] for i in readers)
         tape.before_write(storage)

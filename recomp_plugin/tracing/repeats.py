@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.modes import no_dispatch_modes
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.operators import Operator
@@ -24,10 +25,32 @@ from recomp_plugin.tape.values import generator_at
 _DIFFERED = "its kernel gave other bits when it was run again"
 
 
+def generator_digest(tape: Tape) -> int | None:
+    """Across code that draws nothing, this changes only if another thread draws.
+
+    Such a draw can come between the reading of a state and the operator that is replayed from it.
+    """
+    if tape.hazards.shares_generator or threading.active_count() == 1:
+        return None
+    generator = tape.device.generator()
+    if generator is None:
+        return None
+    with no_dispatch_modes():
+        return fingerprint(generator.get_state().untyped_storage())
+
+
 class Repeats:
     def __init__(self, tape: Tape) -> None:
         self._device, self._hazards = tape.device, tape.hazards
+        self._tape = tape
         self._tried: set[Hashable] = set()
+        self._digest: int | None = None
+
+    def watch_generator(self, may_have_drawn: bool) -> None:
+        """Call between operators, saying whether this thread may have drawn since the last call."""
+        before, self._digest = self._digest, generator_digest(self._tape)
+        if not may_have_drawn and None not in (before, self._digest) and before != self._digest:
+            self._hazards.shares_generator = True
 
     def known_reason(self, op: Operator, args: Any, key: Hashable) -> str:
         """Why this call does not repeat, as far as can be said before it runs."""
