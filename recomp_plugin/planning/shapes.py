@@ -55,7 +55,10 @@ class TraceFamily:
         costs = trace.costs()
         if dims in self.samples:
             # Sizes may depend on the data, as where a mask picks rows. The largest are planned for.
-            costs = replace(costs, sizes=np.maximum(costs.sizes, self.samples[dims].sizes))
+            sizes = np.maximum(costs.sizes, self.samples[dims].sizes)
+            # But a library's buffer that an earlier step found in a gap is not made again.
+            sizes[trace.gaps] = costs.sizes[trace.gaps]
+            costs = replace(costs, sizes=sizes)
         if dims == self.dims or costs.sizes.sum() > self.samples[self.dims].sizes.sum():
             self.dims, self.trace = dims, trace
         self.samples[dims] = costs

@@ -162,6 +162,8 @@ class Trace:
     passes: list[int] = field(default_factory=list)
     # What the allocator showed: when, the activations then, and their most since the last.
     readings: list[tuple[float, int, int]] = field(default_factory=list)
+    # Buffers for what untraced code between two stretches has left allocated.
+    gaps: list[int] = field(default_factory=list)
     # Buffers that follow one another through the step, for what it showed and no operator did.
     unexplained: list[int] = field(default_factory=list)
 

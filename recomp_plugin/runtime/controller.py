@@ -37,6 +37,7 @@ from recomp_plugin.runtime.overruns import Overruns
 from recomp_plugin.runtime.reporter import Reporter
 from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.runtime.step import Equipment
+from recomp_plugin.runtime.surgery import Surgery
 from recomp_plugin.runtime.threads import Threads
 from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.usage import usage_of
@@ -68,6 +69,8 @@ class Controller:
         self._parallel = parallel
         self.updates = Updates(model, list_optimizers)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
+        self._surgery = Surgery()
+        self._surgery.watch(model)
         self._headroom = Headroom(self.notices)
         self.budget = Budget(options, self.statics, self._headroom)
         self.budget.holds_gradients = holds_gradients
@@ -99,6 +102,7 @@ class Controller:
     def close(self) -> None:
         self._parallel.close()
         self.updates.remove()
+        self._surgery.remove()
         self._release_overrides()
         self.reporter.on_step = None
 
@@ -111,7 +115,11 @@ class Controller:
             self.notices.warn("build", f"Training goes on with the slower Python engine. {error}")
 
     def _take_census(self) -> Statics:
+        before = self.statics.form
         self.statics = Statics(self.model, self.updates.optimizers(), self._parallel)
+        if self.statics.form != before:
+            self._settled.clear()
+        self._surgery.watch(self.model)
         if self.statics.device is not self._meter.device:
             self._meter = Meter(self.statics.device)
             self.budget.measure_device(self.statics)
@@ -127,7 +135,7 @@ class Controller:
         """Start measuring. The step's plan comes later, from ``plan_step``."""
         if self.engines.is_building:
             self._change_engine()
-        if self.statics.is_stale(self.updates.optimizers()):
+        if self._surgery.is_pending or self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
         statics, meter, device = self.statics, self._meter, self.statics.device
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)

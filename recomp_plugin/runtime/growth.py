@@ -23,7 +23,7 @@ class Growth:
         self.ratio = 1.0
         self._meter = meter
         self._communication_bytes = communication_bytes
-        self._tolerance = communication_bytes + meter.device.tolerance
+        self._tolerance = 0
         self._noise = 0
         self._prediction: Prediction | None = None
 
@@ -32,7 +32,10 @@ class Growth:
         if prediction is not None and device.counts_allocations:
             self._prediction = prediction
             self._noise = device.noise(len(prediction.costs.flops))
-            self._tolerance += self._noise
+            # At a shape that has run before, a heap's libraries have little reason to grow.
+            is_settled = plan.is_exact and not device.counts_only_tensors
+            beyond = device.tolerance // 8 if is_settled else device.tolerance
+            self._tolerance = self._noise + self._communication_bytes + beyond
             room = min(prediction.limits.activations, prediction.limits.total)
             self.reads_layers = plan.is_constrained and room > self._tolerance
 

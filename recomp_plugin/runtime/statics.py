@@ -46,6 +46,7 @@ class Statics:
         self._gradient_sizes = [
             bytes_on(where, tensors_in(p.grad) if id(p) in sparse else [p]) for p in self._trainable
         ]
+        self._count = sum(parameter.numel() for parameter in self._parameters)
         self.form = self._form()
         self._stamp = stamp, parallel.stamp()
 
@@ -68,10 +69,10 @@ class Statics:
         self.optimizer_step = max(0, max(steps, default=0) - freed)
 
     def _form(self) -> tuple[object, ...]:
-        """Changes when the model is moved, cast, frozen or unfrozen."""
+        """Changes when the model is moved, cast, frozen or unfrozen, or its size changes."""
         first = self._parameters[:1]
         trainable = hash(tuple(map(_REQUIRES_GRAD, self._parameters)))
-        return trainable, *[(p.device, p.dtype) for p in first]
+        return trainable, self._count, *[(p.device, p.dtype) for p in first]
 
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (

@@ -294,7 +294,9 @@ class Step:
         start, result, meter = time.perf_counter(), self.result, self.meter
         backward_waits_for_host = meter.waits_for_host()
         if self._is_unsure or self._samples or not self._growth.is_on_course(result.at_backward):
-            result.at_end = meter.read(passing=passing)
+            # A watched backward has seen every gradient arrive, an input's too.
+            is_current = self._tracer is not None or result.was_watched
+            result.at_end = meter.read(passing=None if is_current else passing)
             result.is_disturbed = meter.is_disturbed()
         result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak

@@ -53,13 +53,17 @@ def usage_of(
     on_heap = lasting * (not device.counts_only_tensors)
     total, activations = total - on_heap, activations - lasting
 
-    if context.is_compiled or result.was_watched:
-        noise = math.inf if result.is_disturbed else noise
-    else:
+    if result.is_disturbed and (context.is_compiled or result.was_watched):
+        noise = math.inf
+    elif result.was_watched:
+        # About a quarter of a heap's noise is freed within the step, and so is not in ``lasting``.
+        own = int(noise / 4 * max(1, result.calls / max(1, len(ran.choices))))
+        total, activations, noise = total - own, activations - own, 0
+    elif not context.is_compiled:
         is_read = not (result.trace or result.is_disturbed)
-        excess = result.at_backward - lasting - ran.kept_bytes if is_read else 0
-        if excess < 0:  # That may be older tensors which were freed meanwhile.
-            excess = min(0, excess - min(0, change))
+        excess = result.at_backward - ran.kept_bytes if is_read else 0
+        # Either sign may be what was there before the step, or is left after it.
+        excess = max(0, excess - lasting) if excess > 0 else min(0, excess - min(0, change))
         excess *= abs(excess) > noise
         # Less is taken for smaller tensors throughout, and more for something that is held.
         scale, shift = max(0, 1 + min(0, excess) / max(1, ran.kept_bytes)), max(0, excess)

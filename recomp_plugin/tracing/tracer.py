@@ -53,7 +53,6 @@ class Tracer(Mode):
         self.notes = Notes(tape, self.ledger, self.nodes, meter)
         self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
-        self._gaps: list[int] = []
         self._meter = meter
         self._between = GapWatch(tape.device, self.notes.read_allocator)
         tape.run = self.notes.timed_replay
@@ -94,7 +93,7 @@ class Tracer(Mode):
         if self._gap is not None:
             (born, before), self._gap = self._gap, None
             growth = max(0, self._level() - before)
-            self._gaps.append(self.ledger.allocate(growth, Origin.STEP, born, NEVER))
+            self.trace.gaps.append(self.ledger.allocate(growth, Origin.STEP, born, NEVER))
 
     def recorder(
         self,
@@ -135,7 +134,7 @@ class Tracer(Mode):
             trace.unexplained.append(self.ledger.allocate(0, Origin.STEP, born, died))
         # Growth in a gap that backward did not account for is held by the caller's variables.
         explained = self.nodes.found_late
-        for index in reversed(self._gaps):
+        for index in reversed(trace.gaps):
             buffer = trace.buffers[index]
             rest, explained = buffer.size - explained, max(0, explained - buffer.size)
             buffer.size = rest if self.nodes.found_late >= 1024 and rest > _GAP_NOISE else 0

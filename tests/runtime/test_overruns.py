@@ -106,6 +106,20 @@ def test_layers_go_lean_as_soon_as_a_mask_picks_more_rows():
     assert steps[-1].peak > 0.8 * 17 * MIB
 
 
+def test_a_model_is_learnt_again_once_its_parts_have_been_replaced():
+    model = Net()
+
+    def peak():
+        return Measured(model, lambda: model.loss(Course())).peak
+
+    with attach(model, activation_budget=22 * MIB, cost="flops") as handle:
+        assert [peak() for _ in range(2)][-1] > 19 * MIB
+        for layer in model.layers:
+            layer.mlp[0], layer.mlp[2] = nn.Linear(64, 384), nn.Linear(384, 64)
+        first, second = peak(), peak()
+    assert first < 0.8 * second <= second <= handle.plan.activation_peak_bytes <= 22 * MIB
+
+
 @pytest.mark.parametrize("course", [Course(targets=2 * ROWS), Course(hidden=6 * MIB)], ids=str)
 def test_what_every_step_holds_out_of_sight_is_planned_for(course):
     steps, refusal = run([course] * 5, 22 * MIB)
