@@ -59,6 +59,9 @@ class Accelerator:
     def read(self) -> Reading:
         return self._counters() if self.counts_allocations else Reading(0)
 
+    def marks_trials(self) -> bool:
+        return False
+
     def noise(self, operators: int) -> int:
         return 0
 

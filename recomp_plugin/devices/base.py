@@ -63,6 +63,9 @@ class Device(Protocol):
 
     def read(self) -> Reading: ...
 
+    def marks_trials(self) -> bool:
+        """Whether the high-water mark may be a library's trial, which takes what is free."""
+
     def noise(self, operators: int) -> int:
         """The most that a step of so many operators adds to a reading beside its tensors."""
 

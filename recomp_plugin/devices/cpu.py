@@ -67,6 +67,9 @@ class Cpu:
         heap = _mallinfo()
         return Reading(heap.uordblks + heap.hblkhd)
 
+    def marks_trials(self) -> bool:
+        return False
+
     def noise(self, operators: int) -> int:
         """The heap holds a node and a recipe for each."""
         return (64 + operators) << 10

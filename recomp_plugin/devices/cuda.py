@@ -36,6 +36,9 @@ class Cuda(Accelerator):
         usable = min(free + torch.cuda.memory_reserved(device), allowed)
         return Memory(capacity, usable - self.read().allocated)
 
+    def marks_trials(self) -> bool:
+        return self.kernel_flags()[0]
+
     def fragments(self) -> bool:
         return not (Cuda._was_defragmented or _EXPANDABLE in allocator_settings().replace(" ", ""))
 

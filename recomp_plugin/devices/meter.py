@@ -34,7 +34,8 @@ class Meter:
         self.recent_peak = 0
         # The host's time in reading, since the step began.
         self.spent = 0.0
-        self.is_sparing = False
+        # Whether the step has raised the high-water mark, so that ``peak`` is exact.
+        self.has_mark = self.is_sparing = False
         self._offset = self._high_water = self._steady = 0
         self._next_sample = self._seconds = 0.0
         self._others: dict[int, float] = {}
@@ -53,7 +54,8 @@ class Meter:
         self._high_water, self._others = reading.high_water, device.others_work()
         self.beside = self.peak = reading.allocated + self._offset
         self._steady = self.beside - passing
-        self.activation_peak, self.spent, self.is_sparing = 0, 0.0, False
+        self.activation_peak, self.spent = 0, 0.0
+        self.has_mark = self.is_sparing = False
         return reading
 
     def read(self, workspace: int = 0, passing: int | None = None) -> int:
@@ -61,6 +63,8 @@ class Meter:
         start, reading = time.perf_counter(), self.device.read()
         level = reading.allocated + self._offset
         rose, self._high_water = reading.high_water > self._high_water, reading.high_water
+        rose = rose and not self.device.marks_trials()
+        self.has_mark |= rose
         top, before = reading.high_water if rose else level + workspace, self.beside
         if passing is not None:
             self.beside = self._steady + passing

@@ -129,6 +129,8 @@ class StepResult:
     peak_bytes: int = 0
     activation_peak_bytes: int = 0
     was_watched: bool = False
+    # Whether ``peak_bytes`` is the allocator's own high-water mark.
+    has_mark: bool = False
     # What was there beside activations when it began, when its last backward began, and at its end.
     beside: tuple[int, int, int] = (0, 0, 0)
     # Activations at the last two. A step that was on course is not read again at its end.

@@ -301,7 +301,7 @@ class Step:
         result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
         result.seconds, result.calls = meter.stop_step(), self.calls
-        result.growth = self._growth.ratio
+        result.growth, result.has_mark = self._growth.ratio, meter.has_mark
         result.overhead_seconds = self._overhead(backward_waits_for_host)
         result.departed |= 0 < self.calls < len(self.plan.calls)
         self.end_forward()

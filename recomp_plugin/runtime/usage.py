@@ -80,4 +80,7 @@ def usage_of(
             total, activations, noise = modelled_total, modelled, noise * (shift > 0)
         else:
             total, activations = max(total, modelled_total), max(activations, modelled)
+    if result.has_mark:
+        total = result.peak_bytes
+        activations = min(activations, total - min(result.beside))
     return Usage(total, activations - statics.communication, noise, lasting)

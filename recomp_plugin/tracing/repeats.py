@@ -63,7 +63,8 @@ class Repeats:
         if op.kind is not Kind.MATMUL or op.writes or key in self._tried:
             return ""
         self._tried.add(key)
-        if _have_equal_bits(result, op.call(*args, **kwargs)):
+        is_comparable = op.defines(0, tensors_in(result)[0])
+        if not is_comparable or _have_equal_bits(result, op.call(*args, **kwargs)):
             return ""
         self._hazards.unrepeatable_calls.add(key)
         return _DIFFERED

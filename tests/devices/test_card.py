@@ -1,6 +1,7 @@
 """CUDA's arithmetic, on a CPU that is read as a card is. The figures are an H100's."""
 
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ class Card(Cpu):
     fragments, defragment = Cuda.fragments, Cuda.defragment
     capacity, ballast, retries, failures = 16 * GIB, 0, 0, 0
 
-    empty, blocks = 0, 1.0
+    empty, blocks, mark_bytes = 0, 1.0, 0
 
     def warm_up(self, run):
         """The math libraries grow their buffers, which are no tensors, in a plain run."""
@@ -40,7 +41,10 @@ class Card(Cpu):
 
     def read(self):
         allocated = int((super().read().allocated - self.empty) * self.blocks) + self.ballast
-        return Reading(allocated, retries=self.retries, failures=self.failures)
+        return Reading(allocated, self.mark_bytes, retries=self.retries, failures=self.failures)
+
+    def marks_trials(self):
+        return torch.backends.cudnn.benchmark
 
     def memory(self):
         return Memory(self.capacity, self.capacity - self.read().allocated)
@@ -154,6 +158,20 @@ def test_plans_settle_on_an_allocator_whose_blocks_are_larger_throughout(card):
         peaks = [Measured(model, lambda: model(batch, batch)).peak for _ in range(10)]
     assert max(peaks) * card.blocks <= budget
     assert peaks[-3] == peaks[-2] == peaks[-1] > 0.75 * budget
+
+
+@pytest.mark.parametrize("is_a_trial", [False, True])
+def test_a_peak_between_readings_shows_in_the_high_water_mark(card, is_a_trial):
+    model, batch = on_card(card)
+    with attach(model, memory_budget=200 * MIB) as handle:
+        Measured(model, lambda: model(batch, batch))
+        model.head.register_forward_hook(lambda *_: setattr(card, "mark_bytes", 300 * MIB))
+        flags = torch.backends.cudnn.flags(enabled=True, benchmark=is_a_trial)
+        with flags, warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            Measured(model, lambda: model(batch, batch))
+    overruns = [w for w in said if "300.0 MiB, past the memory_budget of 200.0" in str(w.message)]
+    assert len(overruns) == (handle.metrics["recompute/peak_mib"] == 300) == (not is_a_trial)
 
 
 def test_workspace_is_seen_by_an_allocator_that_counts_nothing_as_freed():
