@@ -92,9 +92,13 @@ class PlanCache:
         if not found:
             return self._learning
 
+        latest = next(reversed(entry.families.values()))
+
         def trust(item: tuple[TraceFamily, CostEstimate]) -> tuple[int, ...]:
             family, estimate = item
-            return *family.reach, dims in family.samples, estimate.is_tight
+            # Forwards that backward never came for were a one-off, unless the last trace had them.
+            is_usual = family is latest or not family.trace.unread_calls
+            return is_usual, len(family.trace.calls), dims in family.samples, estimate.is_tight
 
         # Among equals the latest trace wins, with room for the largest of the others.
         family, estimate = max(reversed(found), key=trust)

@@ -46,11 +46,6 @@ class TraceFamily:
         self.trace = trace
         self.samples: dict[Dims, Costs] = {dims: trace.costs()}
 
-    @property
-    def reach(self) -> tuple[bool, int]:
-        """Whether the trace saw every layer's backward, and how many layer calls it saw."""
-        return not self.trace.unread_calls, len(self.trace.calls)
-
     def add(self, dims: Dims, trace: Trace) -> None:
         costs = trace.costs()
         if dims in self.samples:

@@ -267,10 +267,10 @@ def test_what_a_compiled_helper_allocates_is_counted():
     for layer in model.layers:
         layer.mlp[1].forward = helper
     Measured(model, lambda: model.loss(Course()))
-    budget = int(0.8 * Measured(model, lambda: model.loss(Course())).peak)
-    with attach(model, activation_budget=budget):
-        peaks = [Measured(model, lambda: model.loss(Course())).peak for _ in range(4)]
-    assert 0.85 * budget < peaks[-1] <= max(peaks) <= budget
+    with attach(model, policy="full") as handle:
+        for _ in range(3):
+            peak = Measured(model, lambda: model.loss(Course())).peak
+            assert peak <= handle.plan.activation_peak_bytes <= 1.05 * peak
 
 
 def chunked(hidden, head):
