@@ -147,7 +147,7 @@ class Controller:
         if device.counts_only_tensors:
             self.budget.note_other(reading.allocated - known - gradients - leftovers)
         # Both are rounded, so that a retained loss does not make every limit a new one.
-        outstanding = _round_up(outstanding_bytes())
+        outstanding = _round_up(outstanding_bytes()) * self.options.has_budget
         stale = self.updates.gradients_are_stale
         limits = self.budget.limits(
             statics, not gradients, leftovers >> 12 << 12, stale, outstanding

@@ -36,6 +36,7 @@ from recomp_plugin.tracing.tracer import Tracer
 # The loss head's backward is often the peak, so memory is sampled at this many nodes from the loss.
 _HEAD_NODES = 6
 _SHRUNK = 0.95
+_ALL_MEMORY = 1 << 50
 _PYTHON_ONLY = attrgetter("python_only")
 _COMPILED = CompiledExecutor()
 _IN_SEGMENT = "the layers of a sqrt segment share one engine"
@@ -130,7 +131,10 @@ class Step:
                 self._tracer.end_forward()
             self.tape.end_forward()
             if self._growth.reads_layers or self._is_unsure:
-                self.forwards.note_held(self.meter.read() - self._level_at_forward)
+                held = self.meter.read() - self._level_at_forward
+                # A learning step sets the lowest budget, so other models must be lean within it.
+                is_learning = self._tracer is not None and self.plan.prediction is None
+                self.forwards.note_held(_ALL_MEMORY if is_learning else held)
             self.tape.work.recording_seconds += time.perf_counter() - start
             self.forwards.running = None
 
