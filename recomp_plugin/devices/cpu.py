@@ -75,12 +75,13 @@ class Cpu:
         return (64 + operators) << 10
 
     def others_work(self) -> dict[int, float]:
-        seconds, own = {}, threading.get_native_id()
+        seconds: dict[int, float] = {}
+        own = threading.get_native_id()
         for thread in threading.enumerate() if _mallinfo else ():
-            if thread.native_id not in (None, own):
+            if (number := thread.native_id) is not None and number != own:
                 # Linux's clock for a thread. Asking pthreads for it can crash once that has ended.
                 with suppress(OSError):
-                    seconds[id(thread)] = time.clock_gettime(~int(thread.native_id or 0) << 3 | 6)
+                    seconds[id(thread)] = time.clock_gettime(~number << 3 | 6)
         return seconds
 
     def rounding(self, size: int) -> int:

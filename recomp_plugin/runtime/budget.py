@@ -78,7 +78,7 @@ class Budget:
         """``outstanding`` is the activations that are held for other steps' backward."""
         headroom, device = self._headroom, statics.device
         beside = statics.fixed + self.other_allocated_bytes
-        activations, total = (self.sizes.get(option, math.inf) for option in (ACTIVATION, MEMORY))
+        activations, total = self.sizes.get(ACTIVATION, math.inf), self.sizes.get(MEMORY, math.inf)
         total = min(total, self.device_limit) - beside
         # A device's allocator has counted those among the other tensors.
         aim_total = total - self.reserve - outstanding * (not device.counts_only_tensors)

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from operator import methodcaller
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -147,7 +148,9 @@ class Controller:
         if device.counts_only_tensors:
             self.budget.note_other(reading.allocated - known - gradients - leftovers)
         # Both are rounded, so that a retained loss does not make every limit a new one.
-        outstanding = _round_up(outstanding_bytes()) * self.options.has_budget
+        outstanding = outstanding_bytes()
+        if outstanding:  # A compiled layer's level never comes down again.
+            outstanding = _round_up(outstanding) * (self.options.has_budget and not is_compiled)
         stale = self.updates.gradients_are_stale
         limits = self.budget.limits(
             statics, not gradients, leftovers >> 12 << 12, stale, outstanding
@@ -312,10 +315,11 @@ class Controller:
 
 
 def _bytes_alive(storages: Sequence[weakref.ref[UntypedStorage]]) -> int:
-    return sum({id(s): s.nbytes() for each in storages if (s := each()) is not None}.values())
+    alive = set(map(weakref.ref.__call__, storages)) - {None}
+    return sum(map(methodcaller("nbytes"), alive))
 
 
 def _round_up(size: int) -> int:
     """By 3 to 6%, which also leaves the step that holds these bytes its own margin."""
     shift = max(0, size.bit_length() - 6)
-    return size and (size >> shift) + 2 << shift
+    return (size >> shift) + 2 << shift

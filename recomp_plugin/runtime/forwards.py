@@ -21,10 +21,17 @@ _PATIENCE = 3
 
 def outstanding_bytes() -> int:
     """Call once, as a step begins."""
+    if not _HELD:
+        return 0
     waiting = list(_HELD.values())
     for entry in waiting:
         entry[1] -= 1
     return sum(size for size, patience in waiting if patience >= 0)
+
+
+def forget_outstanding() -> None:
+    """Call when a model is attached or removed: what waits then belongs to no step to come."""
+    _HELD.clear()
 
 
 class _Token:

@@ -23,6 +23,7 @@ from recomp_plugin._torch.modules import Named
 from recomp_plugin.runtime.compiled import CompiledPlans
 from recomp_plugin.runtime.context import BATCH, StepContext
 from recomp_plugin.runtime.controller import Controller
+from recomp_plugin.runtime.forwards import forget_outstanding
 from recomp_plugin.runtime.layers import entry_points, inside_compiler, whole_model
 from recomp_plugin.runtime.step import Step
 from recomp_plugin.runtime.wrapper import Wrapper
@@ -50,6 +51,7 @@ class Session:
         )
         self._listener = weakref.ref(self, _stop_listening)
         backward_listeners.append(self._listener)
+        forget_outstanding()
 
     def remove(self) -> None:
         for wrapper in self._wrappers:
@@ -58,6 +60,7 @@ class Session:
         if self._step is not None:
             self._step.close()
         self._controller.close()
+        forget_outstanding()
         self._wrappers, self._step = [], None
 
     def __del__(self) -> None:

@@ -1,5 +1,6 @@
 """What the native engine costs in Python, and how it shares a model with the Python engine."""
 
+import gc
 import sys
 
 import pytest
@@ -27,6 +28,7 @@ def python_calls(step):
 @pytest.mark.parametrize("name", ["host-bound", "host-bound-autocast"])
 @pytest.mark.parametrize("options", [{"max_rho": 8}, {"policy": "full"}, {"policy": "sqrt"}])
 def test_a_planned_step_adds_at_most_forty_python_calls_a_layer(name, options):
+    gc.collect()  # A handle that an earlier test has forgotten would be told of every backward.
     workload = build(name)
     workload.step()
     plain = python_calls(workload.step)
