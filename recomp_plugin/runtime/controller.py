@@ -136,7 +136,7 @@ class Controller:
         """Start measuring. The step's plan comes later, from ``plan_step``."""
         if self.engines.is_building:
             self._change_engine()
-        if self._surgery.is_pending or self.statics.is_stale(self.updates.optimizers()):
+        if self._surgery.changed or self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
         statics, meter, device = self.statics, self._meter, self.statics.device
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)

@@ -59,7 +59,10 @@ def usage_of(
         # About a quarter of a heap's noise is freed within the step, and so is not in ``lasting``.
         own = int(noise / 4 * max(1, result.calls / max(1, len(ran.choices))))
         total, activations, noise = total - own, activations - own, 0
-    elif not context.is_compiled:
+    elif context.is_compiled:
+        # No trace of it was held to the allocator, so a library's growth is not told apart.
+        noise += device.tolerance * (not device.counts_only_tensors)
+    else:
         is_read = not (result.trace or result.is_disturbed)
         excess = result.at_backward - ran.kept_bytes if is_read else 0
         # Either sign may be what was there before the step, or is left after it.
