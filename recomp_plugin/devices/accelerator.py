@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from recomp_plugin.devices.base import Memory, Reading, Work
+from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.roofline import Roofline
 
 # Where torch cannot say how much memory there is, nothing is dropped for lack of it.
@@ -16,7 +16,7 @@ _UNKNOWN = Memory(1 << 50, 1 << 50)
 _SMALL = 1 << 20
 
 
-class Accelerator:
+class Accelerator(Device):
     margin = 0.10
     # For blocks that are larger than their tensors.
     prediction_margin = 0.02
@@ -59,9 +59,6 @@ class Accelerator:
     def read(self) -> Reading:
         return self._counters() if self.counts_allocations else Reading(0)
 
-    def marks_trials(self) -> bool:
-        return False
-
     def noise(self, operators: int) -> int:
         return 0
 
@@ -73,15 +70,6 @@ class Accelerator:
 
     def fragments(self) -> bool:
         return True
-
-    def defragment(self) -> str:
-        return ""
-
-    def kernel_flags(self) -> Hashable:
-        return None
-
-    def why_unrepeatable(self, is_transposed: bool) -> str:
-        return ""
 
     def generator(self) -> torch.Generator | None:
         return None

@@ -39,6 +39,8 @@ class Work(NamedTuple):
 
 
 class Device(Protocol):
+    """A class that inherits from it gets the methods that have a body here."""
+
     torch_device: torch.device
     # The share of free memory that is left for fragmentation, and that a prediction is raised by.
     margin: float
@@ -65,6 +67,7 @@ class Device(Protocol):
 
     def marks_trials(self) -> bool:
         """Whether the high-water mark may be a library's trial, which takes what is free."""
+        return False
 
     def noise(self, operators: int) -> int:
         """The most that a step of so many operators adds to a reading beside its tensors."""
@@ -81,12 +84,15 @@ class Device(Protocol):
 
     def defragment(self) -> str:
         """Put an end to that, if it is for the plugin to do. Return what was done, if anything."""
+        return ""
 
     def kernel_flags(self) -> Hashable:
         """The settings that ``why_unrepeatable`` goes by."""
+        return None
 
     def why_unrepeatable(self, is_transposed: bool) -> str:
         """Why a convolution may give other bits when it is replayed; empty if it will not."""
+        return ""
 
     def generator(self) -> torch.Generator | None:
         """The one that random operators draw from by default, if it can be rewound."""

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from recomp_plugin.devices.base import Memory, Reading, Work
+from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.host_memory import host_memory
 from recomp_plugin.devices.workspace.rules import workspace
 
@@ -37,7 +37,7 @@ def _find_mallinfo() -> Any:
 _mallinfo = _find_mallinfo()
 
 
-class Cpu:
+class Cpu(Device):
     # The C heap fragments more than a caching allocator does.
     margin = 0.25
     prediction_margin = 0.005
@@ -67,9 +67,6 @@ class Cpu:
         heap = _mallinfo()
         return Reading(heap.uordblks + heap.hblkhd)
 
-    def marks_trials(self) -> bool:
-        return False
-
     def noise(self, operators: int) -> int:
         """The heap holds a node and a recipe for each."""
         return (64 + operators) << 10
@@ -89,15 +86,6 @@ class Cpu:
 
     def fragments(self) -> bool:
         return False
-
-    def defragment(self) -> str:
-        return ""
-
-    def kernel_flags(self) -> Hashable:
-        return None
-
-    def why_unrepeatable(self, is_transposed: bool) -> str:
-        return ""
 
     def generator(self) -> torch.Generator | None:
         return torch.default_generator if self.torch_device.type == "cpu" else None

@@ -49,7 +49,7 @@ class Budget:
         self.sizes = {o: size.resolve(memory.capacity) for o, size in sizes.items() if size}
 
     def note_other(self, size: int) -> None:
-        """Rounded up by 2% at most, so that a small tensor does not make every limit a new one."""
+        """Rounded up by 2% or a MiB, so that a small tensor does not make every limit a new one."""
         grain = max(MIB, 1 << max(0, size.bit_length() - 7))
         self.other_allocated_bytes = -(-max(0, size) // grain) * grain
 
