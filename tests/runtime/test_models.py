@@ -53,7 +53,7 @@ def test_one_budget_holds_for_both(how, factor):
     budget = int(factor * max(train(how(policy="full"))[0]))
     peaks, found, _ = train(how(activation_budget=budget))
     assert all(map(torch.equal, found, gradients))
-    assert 0.7 * budget < peaks[-1] <= max(peaks) <= budget or budget > max(plain)
+    assert 0.7 * min(budget, max(plain)) < peaks[-1] <= max(peaks) <= budget
 
 
 @pytest.mark.parametrize("how", [together, apart])
