@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from recomp_plugin.errors import ConfigError
@@ -13,6 +14,7 @@ from recomp_plugin.sizes import Size, parse_size
 
 COSTS = ("time", "flops")
 ENGINES = AUTO, NATIVE, PYTHON = "auto", "native", "python"
+HOST = "host"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Options:
     cost: str = "time"
     layers: str | type | Iterable[str | type] | None = None
     engine: str = AUTO
+    exact: bool = True
+    offload: str | os.PathLike[str] | None = None
+    offload_limit: int | float | str | None = None
 
     def __post_init__(self) -> None:
         for option, accepted in (("policy", tuple(POLICIES)), ("cost", COSTS), ("engine", ENGINES)):
@@ -42,6 +47,22 @@ class Options:
         self.size("activation_budget")
         if self.layers is not None:
             object.__setattr__(self, "layers", _selectors(self.layers))
+        if not isinstance(self.exact, bool):
+            raise ConfigError(f"exact={self.exact!r} is not accepted. Give True or False.")
+        self._check_offload()
+
+    def _check_offload(self) -> None:
+        if self.size("offload_limit") and self.offload is None:
+            raise ConfigError("offload_limit needs offload: set that to 'host' or to a folder.")
+        if self.offload is None:
+            return
+        if not isinstance(self.offload, str | os.PathLike) or not os.fspath(self.offload):
+            raise ConfigError(f"offload={self.offload!r} is not accepted. Give 'host' or a folder.")
+        if self.rules.has_segments:
+            raise ConfigError(
+                f"policy='{self.policy}' drops the layer inputs that offload would move. Use "
+                "policy='selective' or 'full' with offload."
+            )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
@@ -67,6 +88,10 @@ class Options:
         return self.engine != PYTHON and self.rules.recomputes
 
     @property
+    def offloads(self) -> bool:
+        return self.offload is not None and self.rules.recomputes
+
+    @property
     def drops(self) -> Drops:
         """What a layer drops when memory does not ask for more."""
         return Drops.NOTHING if self.rules.searches and self.has_budget else self.rules.drops
@@ -76,8 +101,14 @@ class Options:
         """The classes and name patterns of ``layers``; empty when layers are to be found."""
         return () if self.layers is None else _selectors(self.layers)
 
+    def under(self, policy: str) -> Options:
+        """The same options as far as they go with another policy."""
+        if POLICIES[policy].has_segments:
+            return replace(self, policy=policy, offload=None, offload_limit=None)
+        return replace(self, policy=policy)
+
     def size(self, option: str) -> Size | None:
-        """Return one of the two budgets, parsed."""
+        """Return a budget or ``offload_limit``, parsed."""
         value = getattr(self, option)
         return None if value is None else parse_size(value, option)
 

@@ -68,6 +68,14 @@ def replay_differs(layer: str, operator: str) -> RebuildError:
     )
 
 
+def logits_gone() -> RebuildError:
+    return RebuildError(
+        "These logits are not in memory, and the output projection's weight or input has changed "
+        "since the forward, so they cannot be made again. Read them before that change, or leave "
+        "exact=True."
+    )
+
+
 def saved_tensor_changed(
     layer: str, shape: Sequence[int], found: int, expected: int
 ) -> RuntimeError:

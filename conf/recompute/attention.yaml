@@ -7,3 +7,6 @@ max_rho: 50              # FLOPs per byte; applies to policy=selective with no b
 cost: time               # what orders spans under a budget: time or flops
 layers: null             # class names or name patterns; null finds the repeated blocks
 engine: auto             # native once it is compiled; native waits for that, python never compiles
+exact: true              # false lets a budget go lower, with gradients equal up to rounding
+offload: null            # where activations may wait for backward: host, or a folder
+offload_limit: null      # the most that waits there; null is half of what is free

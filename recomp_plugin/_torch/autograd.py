@@ -21,6 +21,7 @@ saved_input_of: Callable[[Any], Tensor] = attrgetter("_saved_self")
 node_class_of: Callable[[Any], type] = attrgetter("_backward_cls")
 # The number of the running backward pass, or -1.
 current_pass: Callable[[], int] = _C._current_graph_task_id
+running_node: Callable[[], Any] = _C._current_autograd_node
 pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 innermost_hooks = _C._autograd._top_saved_tensors_default_hooks

@@ -51,6 +51,8 @@ class _Current(threading.local):
     layer: LayerListener | None = None
     # Is given the original cross-entropy, and then its arguments.
     cross_entropy: Callable[..., Tensor] | None = None
+    # Is given the original ``linear`` or ``matmul``, its arguments and its keywords.
+    projection: Callable[[Callable[..., Any], Any, Any], Any] | None = None
     # Is called when a block without gradients has begun or ended.
     on_grad_switch: Callable[[], None] | None = None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -151,6 +152,14 @@ class unrecorded:
     def __exit__(self, *_: object) -> None:
         for mode in self._modes:
             mode.start()
+
+
+@contextmanager
+def kernels_only() -> Iterator[None]:
+    """Operators go past autograd, autocast and this package's modes, and make ordinary tensors."""
+    # The first of these switches autograd on, so it must come first.
+    with torch.inference_mode(False), below_autograd(), no_function_modes(), unrecorded():
+        yield
 
 
 def why_not_record() -> str:

@@ -74,6 +74,16 @@ CROSS_ENTROPY = PatchGroup(
     FORWARD,
     "To take the loss's backward in blocks. Only in a step that may need that",
 )
+PROJECTIONS = PatchGroup(
+    Attributes(
+        ("torch.nn.functional", "linear", stand_ins.projection),
+        ("torch", "matmul", stand_ins.projection),
+        (_TENSOR, "matmul", stand_ins.projection),
+        (_TENSOR, "__matmul__", stand_ins.projection),
+    ),
+    "During a forward, outside the layers",
+    "To defer the logits. Only in a step that may need that",
+)
 GRAD_SWITCHES = PatchGroup(
     Attributes(
         *(
@@ -123,6 +133,7 @@ TABLE = (
     CUSTOM_FUNCTIONS,
     HOOK_SWITCHES,
     CROSS_ENTROPY,
+    PROJECTIONS,
     BACKWARD_ENTRY,
     ALIASES,
     GRAD_SWITCHES,

@@ -52,6 +52,15 @@ def cross_entropy(original: Function) -> Function:
     return cross_entropy_loss
 
 
+def projection(original: Function) -> Function:
+    @functools.wraps(original)
+    def product(*args: Any, **kwargs: Any) -> Any:
+        listener = None if torch.compiler.is_compiling() else current.projection
+        return original(*args, **kwargs) if listener is None else listener(original, args, kwargs)
+
+    return product
+
+
 def exposing(original: Function) -> Function:
     @functools.wraps(original)
     def method(memory: Any, *args: Any, **kwargs: Any) -> Any:

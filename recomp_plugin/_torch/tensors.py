@@ -33,6 +33,17 @@ _NOT_DATA = (type, nn.Module, types.ModuleType, types.FunctionType, types.Method
 _DEEPEST = 5
 
 
+class Deferred(Tensor):
+    """A tensor with no memory of its own, which tells a trace itself what it allocates."""
+
+    cell: Any
+
+    @classmethod
+    def shaped_like(cls, like: Tensor, device: torch.device) -> Any:
+        layout = like.shape, like.stride(), like.storage_offset()
+        return cls._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+
+
 def has_own_dispatch(kind: type[Tensor]) -> bool:
     """Whether tensors of this class, such as DTensor, turn operators into other operators."""
     return kind.__torch_dispatch__ is not _NO_DISPATCH and kind is not FakeTensor
@@ -43,6 +54,11 @@ def has_memory(tensor: Tensor) -> bool:
     if type(tensor) not in ORDINARY and has_own_dispatch(type(tensor)):
         return False
     return bool(_C._has_storage(tensor)) and not is_zero_tensor(tensor)
+
+
+def count_holders(storage: UntypedStorage) -> int:
+    """The tensors and C++ objects that hold ``storage``."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
 def is_batched(tensor: Tensor) -> bool:

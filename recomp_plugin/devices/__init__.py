@@ -11,8 +11,20 @@ from recomp_plugin.devices.accelerator import Accelerator
 from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.cuda import Cuda
+from recomp_plugin.devices.streams import COPY_THREAD, CopyStream
 
-__all__ = ["CPU", "DEVICES", "Device", "Memory", "Reading", "Work", "device_for", "likely_device"]
+__all__ = [
+    "COPY_THREAD",
+    "CPU",
+    "DEVICES",
+    "CopyStream",
+    "Device",
+    "Memory",
+    "Reading",
+    "Work",
+    "device_for",
+    "likely_device",
+]
 
 # By torch's name for the kind. Any other kind is an ``Accelerator``.
 DEVICES: dict[str, Callable[[torch.device], Device]] = {

@@ -9,6 +9,8 @@ import torch
 
 from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.roofline import Roofline
+from recomp_plugin.devices.streams import CopyStream
+from recomp_plugin.devices.workspace.rules import workspace
 
 # Where torch cannot say how much memory there is, nothing is dropped for lack of it.
 _UNKNOWN = Memory(1 << 50, 1 << 50)
@@ -27,6 +29,8 @@ class Accelerator(Device):
     generator_state_bytes = 0
     prefers_foreach = True
     stages_collectives = False
+    # With fewer rows than keep all of its processors busy, a GPU shares each row among several.
+    least_summed_rows = 1024
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
@@ -77,6 +81,9 @@ class Accelerator(Device):
     def stream(self) -> Hashable:
         return torch.accelerator.current_stream(self.torch_device).stream_id
 
+    def copy_stream(self) -> CopyStream | None:
+        return CopyStream(self.torch_device)
+
     def mark(self) -> Any:
         event = torch.Event(self.torch_device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self.torch_device))
@@ -97,6 +104,11 @@ class Accelerator(Device):
         most = now.high_water - now.allocated
         # A mark that has risen is exact, also under cudaMallocAsync, which counts nothing as freed.
         return [most if now.high_water > before.high_water else min(most, now.freed - before.freed)]
+
+    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        """These make the same copies as on a CPU. The others cast as they go."""
+        is_alike = "softmax" in func.name() or "logsumexp" in func.name()
+        return workspace(func, args, kwargs, result) if is_alike else []
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         return self._roofline.price(self, work, spare_bytes)

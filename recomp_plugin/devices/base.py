@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from recomp_plugin.devices.streams import CopyStream
+
 
 class Memory(NamedTuple):
     capacity: int
@@ -60,6 +62,8 @@ class Device(Protocol):
     # Whether optimizers default to ``foreach``, and collectives work on a copy of their tensor.
     prefers_foreach: bool
     stages_collectives: bool
+    # With at least this many rows, a sum along each row has the bits that it has with more.
+    least_summed_rows: int
 
     def memory(self) -> Memory: ...
 
@@ -100,6 +104,10 @@ class Device(Protocol):
     def stream(self) -> Hashable:
         """Identifies the stream that operators now go to."""
 
+    def copy_stream(self) -> CopyStream | None:
+        """A new one; None if the device's memory is the host's."""
+        return None
+
     def mark(self) -> Any:
         """A point in the device's work, which may not have been reached yet."""
 
@@ -113,6 +121,13 @@ class Device(Protocol):
 
     def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
         """Terms whose sum bounds the bytes that a call allocated and freed again."""
+
+    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        """The same for a call that is not made, whose tensors have no memory."""
+
+    def multiplies_rows_alike(self, left: torch.Tensor) -> bool:
+        """Whether a product is better taken in blocks of rows, and then has the same bits."""
+        return False
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         """The device's seconds for each call. It may use ``spare_bytes`` to find them out."""

@@ -14,6 +14,8 @@ import torch
 
 from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.host_memory import host_memory
+from recomp_plugin.devices.streams import COPY_THREAD
+from recomp_plugin.devices.workspace.matmul import is_emulated
 from recomp_plugin.devices.workspace.rules import workspace
 
 
@@ -53,6 +55,7 @@ class Cpu(Device):
     generator_state_bytes = 5056
     prefers_foreach = False
     stages_collectives = True
+    least_summed_rows = 2
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
@@ -75,7 +78,8 @@ class Cpu(Device):
         seconds: dict[int, float] = {}
         own = threading.get_native_id()
         for thread in threading.enumerate() if _mallinfo else ():
-            if (number := thread.native_id) is not None and number != own:
+            number = thread.native_id
+            if number is not None and number != own and not thread.name.startswith(COPY_THREAD):
                 # Linux's clock for a thread. Asking pthreads for it can crash once that has ended.
                 with suppress(OSError):
                     seconds[id(thread)] = time.clock_gettime(~number << 3 | 6)
@@ -109,6 +113,13 @@ class Cpu(Device):
         """Modelled, so that no profiler is needed: profilers do not nest, and users run theirs."""
         is_kernel = getattr(func, "namespace", "") == "aten" and not isinstance(result, bool)
         return workspace(func, args, kwargs, result) if is_kernel else []
+
+    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        return workspace(func, args, kwargs, result)
+
+    def multiplies_rows_alike(self, left: torch.Tensor) -> bool:
+        """Emulated bf16 holds a whole product in single precision. Threads split its sums."""
+        return is_emulated(left) and left.shape[1] > 2 and torch.get_num_threads() == 1
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         return [call.host_seconds for call in work]

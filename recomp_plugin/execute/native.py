@@ -78,7 +78,7 @@ class NativeEngine:
             tape.begin_forward()
         if tape.native is None:
             device = tape.device.torch_device
-            tape.native = extension.Tape(device, tape.watcher)
+            tape.native = extension.Tape(device, tape.watcher, tape.offloads)
             for identity in tape.hazards.unrepeatable:
                 tape.native.keep_off_path(identity)
             for reference in tape.exposed.values():
@@ -233,7 +233,7 @@ def _set_up(extension: ModuleType) -> tuple[float, float, float]:
             saved_tensor_changed=errors.saved_tensor_changed,
         )
     )
-    tape = extension.Tape(torch.device("cpu"), None)
+    tape = extension.Tape(torch.device("cpu"), None, False)
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
     plain = seconds_per_call(torch.neg)
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,7 +16,8 @@ from recomp_plugin._torch.tensors import tensors_in, tree_map_only
 from recomp_plugin.config import Options
 from recomp_plugin.devices import device_for
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.execute.loss import LossWatch
+from recomp_plugin.execute.loss.watch import LossWatch
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs, Trace
@@ -70,9 +70,8 @@ def plan_model(
     @cache
     def trace(size: int) -> Trace:
         positional, named = inputs if size == batch else _with_batch(inputs, batch, size)
-        return dry_run(
-            model, layers, positional, named, LossWatch().around(forward), autocast=autocast
-        )
+        watch = LossWatch(LossHead.RESIDENT)
+        return dry_run(model, layers, positional, named, forward, autocast=autocast, loss=watch)
 
     planner = Planner(trace(batch), settings)
     footprint = _footprint(model, optimizer, settings)
@@ -155,7 +154,7 @@ class _Batches:
     def _decide(self, policy: str, size: int) -> Prediction:
         traced, costs = self._costs(size)
         if (traced, policy) not in self._planners:
-            options = replace(self._options, policy=policy)
+            options = self._options.under(policy)
             self._planners[traced, policy] = Planner(self._trace(traced), options)
         return self._planners[traced, policy].decide(costs, _limits(self._footprint))
 

@@ -47,8 +47,7 @@ def hold_gradients(trace: Trace, whole: bool) -> None:
 
     That is the step's end for a ``whole`` model, and otherwise where the layer before begins.
     """
-    reads = ([time for save in call.saves for time in save.unpacked] for call in trace.calls)
-    starts = sorted(min(times) for times in reads if times)
+    starts = trace.first_reads()
 
     def delayed(time: float) -> float:
         at = bisect.bisect(starts, time)

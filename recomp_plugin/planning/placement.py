@@ -20,14 +20,26 @@ class Placement:
 
 KEEP = Placement("keep")
 RECOMPUTE = Placement("drop")
+OFFLOAD = Placement("offload")
 
 
 class LossHead(enum.Enum):
-    """The ways to run cross-entropy's backward, from the fastest to the leanest."""
+    """The ways to run the output projection and its loss, from the plainest to the leanest."""
 
     WHOLE = ""
     BLOCKS = "Cross-entropy's backward takes a block of rows at a time."
+    RESIDENT = "The logits are held once, and the loss takes a block of rows at a time."
+    NEVER_MADE = (
+        "The logits are never made, so gradients equal plain training's only up to rounding "
+        "(exact=False)."
+    )
 
     @property
     def note(self) -> str:
         return self.value
+
+
+# The ways under which an allocation exists.
+PLAIN = frozenset({LossHead.WHOLE, LossHead.BLOCKS})
+RESIDENT, NEVER_MADE = frozenset({LossHead.RESIDENT}), frozenset({LossHead.NEVER_MADE})
+DEFERRED = RESIDENT | NEVER_MADE

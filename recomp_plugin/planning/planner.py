@@ -18,8 +18,9 @@ import numpy as np
 from recomp_plugin.config import Options
 from recomp_plugin.planning.cut import Prices, cut, sweep
 from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
-from recomp_plugin.planning.placement import LossHead
-from recomp_plugin.planning.search import Search, cheapest, greedy
+from recomp_plugin.planning.offload import ALL, Offloads
+from recomp_plugin.planning.placement import DEFERRED, LossHead
+from recomp_plugin.planning.search import Entry, Search, cheapest, greedy
 from recomp_plugin.planning.timeline import MemoryLimits, Profile, Timeline
 from recomp_plugin.planning.trace import Costs, Floats, Trace
 from recomp_plugin.policies import Drops
@@ -29,13 +30,17 @@ _LAST_RESORT = 1000
 # A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
 _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
-# The host's time for each way of running the loss head, in nanoseconds.
-_LOSS_HEAD_COSTS = {LossHead.WHOLE: 0.0, LossHead.BLOCKS: 3e6}
+# The host's time for taking the loss head in blocks, in nanoseconds.
+_BLOCKS_COST = 3e6
 
 
 def segment_length(layers: int) -> int:
     """Layers per ``sqrt`` segment."""
     return max(1, math.isqrt(layers - 1) + 1) if layers else 1
+
+
+def _everything(layer: Layer) -> Choice:
+    return layer.graph.everything
 
 
 class Course(NamedTuple):
@@ -61,6 +66,8 @@ class Prediction:
     limits: MemoryLimits
     profile: Profile
     segment: int = 1
+    # For each layer, how many of its storages are offloaded; empty if none are.
+    offloads: Sequence[int] = ()
 
     @property
     def fits(self) -> bool:
@@ -68,7 +75,7 @@ class Prediction:
 
     @cached_property
     def plain(self) -> Profile:
-        if self.loss_head is LossHead.WHOLE and not any(self.choices):
+        if self.loss_head is LossHead.WHOLE and not any(self.choices) and not self.offloads:
             return self.profile
         return self.planner.plain(self.costs, self.limits).profile
 
@@ -101,12 +108,32 @@ class Prediction:
 
     @cached_property
     def replayed_flops(self) -> float:
-        return float(self.costs.flops[np.concatenate(self.replayed)].sum()) if self.choices else 0.0
+        return float(self.costs.flops[np.concatenate([*self.replayed, self.loss_costs])].sum())
 
     @cached_property
     def replayed_seconds(self) -> float:
         """On the device."""
-        return float(sum(self.costs.seconds[costs].sum() for costs in self.replayed))
+        return (
+            float(sum(self.costs.seconds[costs].sum() for costs in self.replayed))
+            + self.loss_seconds
+        )
+
+    @cached_property
+    def loss_costs(self) -> Ints:
+        return self.planner.loss_costs(self.loss_head)
+
+    @cached_property
+    def loss_seconds(self) -> float:
+        return float(self.costs.seconds[self.loss_costs].sum())
+
+    @cached_property
+    def offloaded_bytes(self) -> list[int]:
+        """For each layer."""
+        away, sizes = self.planner.offloads.away, self.costs.sizes
+        return [
+            count and int(sizes[away(index, self.choices[index], count).buffers].sum())
+            for index, count in enumerate(self.offloads or [0] * len(self.choices))
+        ]
 
     @cached_property
     def overhead_flops_pct(self) -> float:
@@ -115,7 +142,7 @@ class Prediction:
     def peak_with_update(self, update_bytes: int) -> int:
         """The peak with gradients, through an optimizer's step that takes ``update_bytes``."""
         timeline, costs = self.planner.timeline, self.costs
-        held = timeline.survivors(costs) + timeline.inputs(costs, self.limits)
+        held = timeline.survivors(costs, self.loss_head) + timeline.inputs(costs, self.limits)
         return max(self.profile.total_peak, self.limits.gradient_bytes + held + update_bytes)
 
     def forward_temporaries(self, input_bytes: int) -> int:
@@ -159,7 +186,12 @@ class Planner:
             self.segment = segment or segment_length(len(self.layers))
         self.host_seconds = host_seconds
         self.has_learning_steps = True
-        self._loss_heads = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
+        self.offloads = Offloads(self.timeline)
+        ways = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
+        self._exact_heads = [way for way in ways if way is not LossHead.NEVER_MADE]
+        self._loss_heads = self._exact_heads if options.exact else ways
+        self.leanest_head = self._loss_heads[-1]
+        self._all = [ALL] * len(self.layers) if options.offloads else []
         # The smallest step that has needed a search, and the loss head that the last one chose.
         # A new shape that is no smaller is searched at once, with that loss head.
         self._least_searched, self._searched_way = math.inf, LossHead.WHOLE
@@ -170,35 +202,56 @@ class Planner:
 
         ``quickly`` accepts a plan that is a little dearer than the best.
         """
+        exact = self._decide(self._exact_heads, costs, limits, quickly)
+        if exact.fits or self.leanest_head is not LossHead.NEVER_MADE:
+            return exact
+        inexact = self._decide([LossHead.NEVER_MADE], costs, limits, quickly)
+        return min(exact, inexact, key=lambda each: each.profile.excess)
+
+    def _decide(
+        self, ways: Sequence[LossHead], costs: Costs, limits: MemoryLimits, quickly: bool
+    ) -> Prediction:
         if (aimed := limits.aimed()) is not limits:
-            lean = self.same_choices(self.decide(costs, aimed, quickly), costs, limits)
+            lean = self.same_choices(self._decide(ways, costs, aimed, quickly), costs, limits)
             if lean.fits:
                 return lean
         size = float(costs.sizes.sum())
-        if quickly and size >= self._least_searched:
+        if quickly and size >= self._least_searched and self._searched_way in ways:
             found = self._search_for([self._searched_way], costs, limits, quickly)
-            if found is not None and found.choices != self._preferred:
+            if found is not None and (found.choices != self._preferred or found.offloads):
                 return found
-        preferred = self.fit_loss_head(self._preferred, costs, limits)
-        if preferred.fits or not self.options.rules.searches:
+        preferred = self.fit_loss_head(self._preferred, costs, limits, ways)
+        searches = bool(self.layers) and (self.options.rules.searches or self.options.offloads)
+        # On an accelerator, a few cheap spans can take less time than a second softmax.
+        is_dear = preferred.loss_head is LossHead.RESIDENT and preferred.loss_seconds > 0
+        if not searches or (preferred.fits and not (is_dear and self._is_timed(costs))):
             return preferred
         # A small loss head frees less than the same time spent on spans would.
-        ways = self._loss_heads[0 if self._is_timed(costs) else -1 :] if self.layers else []
-        found = self._search_for(ways, costs, limits, quickly)
+        found = self._search_for(ways[0 if self._is_timed(costs) else -1 :], costs, limits, quickly)
         if found is not None:
             self._least_searched = min(size, self._least_searched)
             self._searched_way = found.loss_head
             return found
-        leanest = self.fixed(self.leanest, self._loss_heads[-1], costs, limits)
+        if not self.options.rules.searches:
+            return self._predict(self._preferred, ways[-1], costs, limits, self._all)
         # Rebuilding a model's only layer can take more memory than keeping it.
-        last_resorts = leanest, self.learning(costs, limits), self.plain(costs, limits)
+        last_resorts = (
+            self.fixed(self.leanest, ways[-1], costs, limits, self._all),
+            self.fixed(_everything, ways[-1], costs, limits, self._all),
+            self.plain(costs, limits),
+            preferred,
+        )
         return min(last_resorts, key=lambda each: each.profile.excess)
 
     def fit_loss_head(
-        self, choices: Sequence[Choice], costs: Costs, limits: MemoryLimits
+        self,
+        choices: Sequence[Choice],
+        costs: Costs,
+        limits: MemoryLimits,
+        ways: Sequence[LossHead] = (),
     ) -> Prediction:
         """``choices`` with the first way of running the loss head that fits, or with the last."""
-        for loss_head in self._loss_heads:
+        for loss_head in ways or self._exact_heads:
             prediction = self._predict(choices, loss_head, costs, limits)
             if prediction.fits:
                 break
@@ -208,23 +261,29 @@ class Planner:
         """``prediction`` with ``calls`` run at the leanest."""
         pairs = enumerate(zip(self.layers, prediction.choices, strict=True))
         choices = [layer.graph.everything if i in calls else own for i, (layer, own) in pairs]
-        return self._predict(choices, prediction.loss_head, prediction.costs, prediction.limits)
+        counts = prediction.offloads or [0] * len(self._all)
+        offloads = [ALL if index in calls else count for index, count in enumerate(counts)]
+        costs, limits = prediction.costs, prediction.limits
+        return self._predict(choices, prediction.loss_head, costs, limits, offloads)
 
     def same_choices(self, other: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
-        return self._predict(other.choices, other.loss_head, costs, limits)
+        return self._predict(other.choices, other.loss_head, costs, limits, other.offloads)
 
     def carry_over(self, other: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
         """What this trace's step does under a plan for another: the leanest where they differ."""
-        pairs = zip(other.planner.layers, other.choices, strict=True)
-        known = {(layer.call.key, *layer.call.path): choice for layer, choice in pairs}
-
-        def choose(layer: Layer) -> Choice:
-            graph = layer.graph
-            choice = known.get((layer.call.key, *layer.call.path), graph.everything)
-            return graph.needed(choice & graph.replayable)
-
+        numbers = {
+            (each.call.key, *each.call.path): i for i, each in enumerate(other.planner.layers)
+        }
+        choices, offloads = [], []
+        for layer in self.layers:
+            graph, number = layer.graph, numbers.get((layer.call.key, *layer.call.path))
+            choice = graph.everything if number is None else other.choices[number]
+            choices.append(graph.needed(choice & graph.replayable))
+            offloads.append(
+                ALL if number is None else other.offloads[number] if other.offloads else 0
+            )
         way = other.loss_head if other.loss_head in self._loss_heads else self._loss_heads[0]
-        return self.fixed(choose, way, costs, limits)
+        return self._predict(choices, way, costs, limits, offloads if self._all else ())
 
     def as_traced(self, limits: MemoryLimits) -> Prediction:
         """What the traced step itself did."""
@@ -233,16 +292,23 @@ class Planner:
             dropped = frozenset(i for i, op in enumerate(layer.call.operations) if op.was_dropped)
             return layer.graph.needed(dropped & layer.graph.replayable)
 
-        return self.fixed(choose, self._loss_heads[-1], self.costs, limits)
+        way = self.trace.loss_head
+        if way not in self._loss_heads:
+            way = [each for each in self._loss_heads if each not in DEFERRED][-1]
+        offloads = [call.offloaded for call in self.trace.calls]
+        return self.fixed(choose, way, self.costs, limits, offloads)
 
     def plain(self, costs: Costs, limits: MemoryLimits) -> Prediction:
         return self._predict([NOTHING] * len(self.layers), LossHead.WHOLE, costs, limits)
 
     def learning(self, costs: Costs, limits: MemoryLimits) -> Prediction:
-        """What a learning step does: replay all that can be, under the leanest loss head."""
+        """What a learning step does: replay and offload all it can, under the leanest loss head."""
         if not self.options.rules.recomputes:
             return self.plain(costs, limits)
-        return self.fixed(lambda layer: layer.graph.everything, self._loss_heads[-1], costs, limits)
+        # It only gives up exactness where that is leaner.
+        ways = dict.fromkeys((self._exact_heads[-1], self.leanest_head))
+        found = (self.fixed(_everything, way, costs, limits, self._all) for way in ways)
+        return min(found, key=lambda each: each.profile.activation_peak)
 
     def fixed(
         self,
@@ -250,15 +316,30 @@ class Planner:
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,
+        offloads: Sequence[int] = (),
     ) -> Prediction:
-        return self._predict([choose(layer) for layer in self.layers], loss_head, costs, limits)
+        choices = [choose(layer) for layer in self.layers]
+        return self._predict(choices, loss_head, costs, limits, offloads)
 
     def _predict(
-        self, choices: Sequence[Choice], loss_head: LossHead, costs: Costs, limits: MemoryLimits
+        self,
+        choices: Sequence[Choice],
+        loss_head: LossHead,
+        costs: Costs,
+        limits: MemoryLimits,
+        offloads: Sequence[int] = (),
     ) -> Prediction:
         segment = self.segment if any(choices) else 1
-        profile = self.timeline.profile(choices, loss_head, costs, limits, segment)
-        return Prediction(self, choices, loss_head, costs, limits, profile, segment)
+        counts = self.offloads.within_limit(choices, offloads, costs) if any(offloads) else []
+        away = self.offloads.intervals(choices, counts)
+        profile = self.timeline.profile(choices, loss_head, costs, limits, segment, away)
+        fields = choices, loss_head, costs, limits, profile, segment, counts if away else ()
+        return Prediction(self, *fields)
+
+    def loss_costs(self, loss_head: LossHead) -> Ints:
+        """The entries of ``costs`` that this way adds to plain training."""
+        costs = self.trace.loss_costs.items()
+        return np.array([cost for cost, ways in costs if loss_head in ways], np.intp)
 
     def replayed(self, index: int, choice: Choice) -> Ints:
         if (index, choice) not in self._replayed:
@@ -329,11 +410,25 @@ class Planner:
 
     @cached_property
     def search(self) -> Search:
-        prices, menus = self._unit_costs(self.costs), []
-        for layer, preferred in zip(self.layers, self._preferred, strict=True):
-            corners = sweep(self.prices(layer, prices), preferred)
-            menus.append(list(dict.fromkeys((*corners, layer.graph.everything))))
-        return Search(self.timeline, menus)
+        prices = self._unit_costs(self.costs)
+        return Search(self.timeline, [self._menu(i, prices) for i in range(len(self.layers))])
+
+    def _menu(self, index: int, prices: Floats) -> list[Entry]:
+        """In order of cost per byte: copies that go unseen, then spans, then copies that stall."""
+        layer, choices = self.layers[index], [self._preferred[index]]
+        if self.options.rules.searches:
+            choices = [*sweep(self.prices(layer, prices), choices[0]), layer.graph.everything]
+        if not self._all:
+            return [Entry(choice) for choice in dict.fromkeys(choices)]
+
+        def entry(choice: Choice, most: bool) -> Entry:
+            unseen = self.offloads.unseen(index, choice, self.costs, self._is_timed(self.costs))
+            buffers = self.offloads.away(index, choice, ALL if most else unseen).buffers
+            return Entry(choice, tuple(buffers.tolist()), len(buffers) > unseen)
+
+        unseen = [entry(choice, most=False) for choice in choices]
+        stalling = [entry(choice, most=True) for choice in choices[-2:]]
+        return list(dict.fromkeys([Entry(choices[0]), *unseen, *stalling]))
 
     def _search_for(
         self, ways: Sequence[LossHead], costs: Costs, limits: MemoryLimits, quickly: bool
@@ -345,14 +440,16 @@ class Planner:
             offers = self.search.offers(way, costs, prices, limits)
             # Whether any plan can fit is quickly seen, and slowly searched for.
             picks = solve(offers, 0.0) if offers.overrun.min(axis=1).max() <= 0 else None
-            cost = math.inf if picks is None else offers.total_cost(picks) + _LOSS_HEAD_COSTS[way]
+            own = prices[self.loss_costs(way)].sum() + _BLOCKS_COST * (way is not LossHead.WHOLE)
+            cost = math.inf if picks is None else offers.total_cost(picks) + own
             starts.append((cost, way, offers, picks))
         for _, way, offers, picks in sorted(starts, key=lambda start: start[0]):
             best, least, allowance = None, math.inf, 0.0
             leanest = offers.kept.argmin(axis=1).tolist()
             for _ in range(_CORRECTIONS):
                 picks = picks or leanest
-                prediction = self._predict(self.search.choices(picks), way, costs, limits)
+                choices, sent, _ = zip(*self.search.entries(picks), strict=True)
+                prediction = self._predict(list(choices), way, costs, limits, list(map(len, sent)))
                 if prediction.fits and offers.total_cost(picks) < least:
                     best, least = prediction, offers.total_cost(picks)
                 profile = prediction.profile

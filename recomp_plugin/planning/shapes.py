@@ -84,7 +84,7 @@ class TraceFamily:
     @cached_property
     def _fit(self) -> _PowerLaws:
         buffers = self.trace.buffers
-        brief = [b.origin is Origin.STEP and not b.shape and b.died < b.born + 0.5 for b in buffers]
+        brief = [b.origin in (Origin.STEP, Origin.LOSS) and b.is_brief for b in buffers]
         return _PowerLaws(self.samples, np.array(brief))
 
     def _costs(self, sizes: Floats, flops: Floats) -> Costs:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
 from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Graph, Layer
-from recomp_plugin.planning.placement import KEEP, RECOMPUTE, Placement
+from recomp_plugin.planning.placement import KEEP, OFFLOAD, RECOMPUTE, Placement
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.tiers import ATTENTION, FUSED, PINNED, tier_of_span
 from recomp_plugin.planning.trace import Kind
@@ -30,7 +30,8 @@ class Span:
 
     @property
     def rho(self) -> float | None:
-        return self.flops / self.bytes if self.bytes > 0 and self.tier != PINNED else None
+        is_priced = self.bytes > 0 and self.tier != PINNED and self.decision != OFFLOAD.name
+        return self.flops / self.bytes if is_priced else None
 
 
 def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
@@ -38,13 +39,31 @@ def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
     counted: set[int] = set()
     known: dict[object, tuple[list[Span], Choice]] = {}
     result = []
-    for layer, choice in zip(prediction.planner.layers, prediction.choices, strict=True):
+    layers = prediction.planner.layers, prediction.choices, prediction.offloaded_bytes
+    for layer, choice, offloaded in zip(*layers, strict=True):
         key = layer.graph, choice, prediction.costs.sizes[layer.buffers].tobytes()
         if key not in known:
             known[key] = _droppable(prediction, layer, choice)
         spans, leanest = known[key]
-        result.append((*spans, *_pinned(prediction, layer, leanest, counted)))
+        spans = [*spans, *_pinned(prediction, layer, leanest, counted)]
+        result.append(tuple(_with_offload(spans, offloaded)))
     return result
+
+
+def _with_offload(spans: list[Span], size: int) -> list[Span]:
+    """``size`` bytes of what is kept go away. They are booked to the dearest spans."""
+    found = []
+    for span in reversed(spans):
+        moved = min(size, span.bytes) if span.decision == KEEP.name else 0
+        if moved > 0:
+            size -= moved
+            found.append(replace(span, bytes=moved, flops=0, decision=OFFLOAD.name))
+            span = replace(
+                span, bytes=span.bytes - moved, flops=span.flops - span.flops * moved // span.bytes
+            )
+        if span.bytes or moved <= 0:
+            found.append(span)
+    return found[::-1]
 
 
 def _droppable(prediction: Prediction, layer: Layer, choice: Choice) -> tuple[list[Span], Choice]:

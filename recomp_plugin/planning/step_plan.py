@@ -38,6 +38,8 @@ class PlannedCall(NamedTuple):
     python_only: str
     # The activations that are predicted when it begins.
     level: float
+    # How many of its storages are offloaded.
+    offloads: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +61,15 @@ class StepPlan:
     peak_call: int | None = None
     # The most bytes that each forward without gradients is expected to be given.
     passes: Sequence[float] = ()
+    # Whether any call offloads.
+    offloads: bool = False
 
 
 def learning_plan(options: Options, traces: bool = True) -> StepPlan:
     rules = options.rules
     leanest = DROP_ALL_IN_SEGMENT if rules.has_segments else DROP_ALL
-    return StepPlan(leanest if rules.recomputes else KEEP_ALL, traces=traces)
+    program = leanest if rules.recomputes else KEEP_ALL
+    return StepPlan(program, traces=traces, offloads=options.offloads)
 
 
 def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = True) -> StepPlan:
@@ -75,12 +80,12 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
     padded = 1 + limits.margin
     sizes = (timeline.call_inputs(prediction.costs) * padded).tolist()
     levels = (profile.activations[profile.cells(timeline.call_starts)] * padded).tolist()
-    calls = {}
+    calls, offloads = {}, prediction.offloads or [0] * len(planner.layers)
     for number, (layer, choice) in enumerate(zip(planner.layers, prediction.choices, strict=True)):
         program = layer.program(choice, off_path) if leanest is DROP_ALL else leanest
         call = layer.call
         fields = number, program, call.form, sizes[number], call.python_only, levels[number]
-        calls[call.key] = tuple.__new__(PlannedCall, fields)
+        calls[call.key] = tuple.__new__(PlannedCall, (*fields, offloads[number]))
     waits = profile.times[profile.activations.argmax()] - timeline.first_reads
     begun = np.flatnonzero(waits >= 0)
     return StepPlan(
@@ -93,6 +98,7 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
         options.has_budget or 2 * profile.total_peak > limits.total or limits.aimed() is not limits,
         int(begun[waits[begun].argmin()]) if len(begun) else None,
         (prediction.costs.sizes[planner.trace.passes] * padded).tolist(),
+        bool(prediction.offloads),
     )
 
 
@@ -123,6 +129,9 @@ class StepResult:
     # By layer, what the native engine met in it and could not follow.
     obstacles: dict[str, str] = field(default_factory=dict)
     calls: int = 0
+    # The bytes that it offloaded, and the first copy that failed.
+    offloaded_bytes: int = 0
+    offload_failure: Exception | None = None
     # Whether its last backward kept the graph.
     kept_graph: bool = False
     # The highest readings; and whether the allocator was read at every operator of backward.

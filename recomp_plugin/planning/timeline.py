@@ -52,6 +52,11 @@ class MemoryLimits:
     aim_activations: float = math.inf
     aim_total: float = math.inf
 
+    def for_activations(self, input_bytes: int) -> float:
+        """The most that activations may be at any time, with the margin taken off."""
+        beside = self.gradient_bytes + self.leftover_bytes + input_bytes * self.counts_inputs
+        return (min(self.activations, self.total - beside) - self.margin_bytes) / (1 + self.margin)
+
     def aimed(self) -> MemoryLimits:
         """These limits with their aims made binding; the same object if they have none."""
         if self.aim_activations >= self.activations and self.aim_total >= self.total:
@@ -83,6 +88,7 @@ class Timeline:
         self.trace = trace
         self.layers, self.deaths = build_layers(trace)
         self.births = np.array([buffer.born for buffer in trace.buffers])
+        self._natural_deaths = np.array([buffer.died for buffer in trace.buffers])
         self.call_starts = np.array([call.start for call in trace.calls])
         self._origins = {
             origin: np.array(
@@ -98,17 +104,14 @@ class Timeline:
         self._arrived = np.concatenate([[0.0], np.cumsum(arrivals[:, 1])])
         self._own: dict[tuple[int, Choice], tuple[Intervals, Intervals]] = {}
         self._base: dict[LossHead, tuple[Intervals, Floats, Ints]] = {}
-        ways = {buffer.loss_head for buffer in trace.buffers} | {LossHead.WHOLE}
+        ways = trace.loss_heads | {LossHead.WHOLE}
         # The ways that the loss head can take in this step, the leanest last.
         self.loss_heads = [way for way in LossHead if way in ways]
 
-    @cached_property
-    def _surviving(self) -> list[int]:
-        return [i for i in self._origins[Origin.STEP] if self.trace.buffers[i].died == NEVER]
-
-    def survivors(self, costs: Costs) -> int:
+    def survivors(self, costs: Costs, loss_head: LossHead) -> int:
         """Bytes that the caller still holds when the step ends."""
-        return int(costs.sizes[self._surviving].sum())
+        buffers = self.base(loss_head)[0].buffers
+        return int(costs.sizes[buffers[self._natural_deaths[buffers] == NEVER]].sum())
 
     def inputs(self, costs: Costs, limits: MemoryLimits) -> int:
         return int(costs.sizes[self._origins[Origin.INPUT]].sum()) * limits.counts_inputs
@@ -133,8 +136,7 @@ class Timeline:
     def first_reads(self) -> Floats:
         """When the step's last backward first reads what each layer call saved."""
         start = self.trace.backward_start
-        reads = ([t for s in each.call.saves for t in s.unpacked] for each in self.layers)
-        return np.array([min((t for t in times if t > start), default=NEVER) for times in reads])
+        return np.array([call.first_read(start) for call in self.trace.calls])
 
     def base(self, loss_head: LossHead) -> tuple[Intervals, Floats, Ints]:
         """What every plan allocates; the times at which that changes; and its starts, then its
@@ -142,7 +144,7 @@ class Timeline:
         if loss_head not in self._base:
             trace = self.trace
             loss = [
-                i for i in self._origins[Origin.LOSS] if trace.buffers[i].loss_head is loss_head
+                i for i in self._origins[Origin.LOSS] if loss_head in trace.buffers[i].loss_heads
             ]
             buffers = np.concatenate([self._origins[Origin.STEP], np.array(loss, np.intp)])
             alive = Intervals(buffers, self.births[buffers], self.deaths[buffers])
@@ -186,6 +188,7 @@ class Timeline:
         costs: Costs,
         limits: MemoryLimits,
         segment: int = 1,
+        offloaded: Sequence[Intervals] = (),
     ) -> Profile:
         parts = [self.own(index, choice) for index, choice in enumerate(choices)]
         # Several layers may keep one buffer, such as a mask; it goes when the last lets go.
@@ -193,7 +196,9 @@ class Timeline:
         np.maximum.at(deaths, held.buffers, held.ends)
         longer = np.flatnonzero(deaths > self.deaths)
         kept = Intervals(longer, self.deaths[longer], deaths[longer])
-        added = join([kept, *(made for _, made in parts), self._within_segments(segment)])
+        added = join(
+            [kept, *offloaded, *(made for _, made in parts), self._within_segments(segment)]
+        )
 
         # The base's times are in order already, which a stable sort makes use of.
         base, times, cells = self.base(loss_head)
@@ -223,7 +228,7 @@ class Timeline:
             if index % segment == 0:
                 continue
             last = self.layers[min(len(self.layers), (index // segment + 1) * segment) - 1]
-            back = min((t for save in last.call.saves for t in save.unpacked), default=NEVER)
+            back = last.call.first_read()
             for op, record in zip(before.graph.ops, before.call.operations, strict=True):
                 for version in record.outputs if op.pin == LAYER_OUTPUT else ():
                     buffer = self.trace.versions[version].buffer

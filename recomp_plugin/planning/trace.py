@@ -14,6 +14,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +41,7 @@ class Origin(enum.Enum):
     INPUT = "alive before the step"
     # Exists only under some plans: stored forms and generator states.
     PLAN = "allocated by a plan"
-    # Exists only under one way of running the loss head.
+    # Exists only under some ways of running the loss head.
     LOSS = "allocated by the loss head"
 
 
@@ -54,7 +55,12 @@ class Buffer:
     born: float = NEVER
     died: float = NEVER
     is_float: bool = False
-    loss_head: LossHead | None = None
+    loss_heads: frozenset[LossHead] = frozenset()
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is one operator's workspace."""
+        return not self.shape and self.died < self.born + 0.5
 
 
 @dataclass(slots=True)
@@ -124,6 +130,26 @@ class TracedCall:
     python_only: str = ""
     # The rows of its first input, such as tokens.
     rows: int = 0
+    # When it returned, and when backward came to its outputs.
+    end: float = NEVER
+    resumed: float = NEVER
+    # How many of its storages the traced step offloaded.
+    offloaded: int = 0
+
+    def first_read(self, after: float = 0.0) -> float:
+        """When backward first reads what it saved."""
+        times = (time for save in self.saves for time in save.unpacked)
+        return min((time for time in times if time > after), default=NEVER)
+
+
+class LinkFacts(NamedTuple):
+    """Of the place that activations are offloaded to."""
+
+    limit: float = math.inf
+    # 0 if it has not been measured.
+    bytes_per_second: float = 0.0
+    # For plans that go by FLOPs. This is pinned memory beside an H100.
+    bytes_per_flop: float = 44e9 / 5e14
 
 
 @dataclass(frozen=True)
@@ -155,7 +181,13 @@ class Trace:
     # For each backward that kept its graph: True, or False if it only built another, as for a
     # gradient penalty.
     kept_passes: set[bool] = field(default_factory=set)
+    link: LinkFacts = field(default_factory=LinkFacts)
     loss_out_of_reach: bool = False
+    # The ways that its loss head can take beside the plain one, and the one that it took.
+    loss_heads: frozenset[LossHead] = frozenset()
+    loss_head: LossHead = LossHead.BLOCKS
+    # Entries of ``flops``, and the ways of the loss head that run them.
+    loss_costs: dict[int, frozenset[LossHead]] = field(default_factory=dict)
     # Where rows were picked by a mask: when, how many it took, and of how many.
     selections: list[tuple[float, int, int]] = field(default_factory=list)
     # For each forward without gradients, a buffer the size of its inputs.
@@ -170,6 +202,10 @@ class Trace:
     def costs(self) -> Costs:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
+
+    def first_reads(self) -> list[float]:
+        """In order, when backward first reads each call that it comes to."""
+        return sorted(time for call in self.calls if (time := call.first_read()) < NEVER)
 
     @cached_property
     def unread_calls(self) -> list[int]:
@@ -186,7 +222,8 @@ class Trace:
         scales = np.ones(len(self.buffers))
         for time, taken, offered in self.selections:
             for index, buffer in enumerate(self.buffers if time > self.last_layer_end else ()):
-                picked = buffer.shape[:1] == (taken,) or buffer.loss_head is LossHead.BLOCKS
+                is_block = buffer.origin is Origin.LOSS and buffer.is_brief
+                picked = buffer.shape[:1] == (taken,) or is_block
                 if picked and time <= buffer.born < NEVER:
                     scales[index] = max(scales[index], offered / max(1, taken))
         return scales

@@ -21,10 +21,9 @@ _NEGLIGIBLE = 0.005
 
 def stretches(trace: Trace) -> list[tuple[float, float]]:
     """Each layer's forward, each layer's backward, and the times before, between and after."""
-    reads = ([time for save in call.saves for time in save.unpacked] for call in trace.calls)
     marks = {0.0, trace.last_layer_end, trace.backward_start, trace.end}
     marks.update(call.start for call in trace.calls)
-    marks.update(min(times) for times in reads if times)
+    marks.update(trace.first_reads())
     return list(pairwise(sorted(marks)))
 
 
@@ -42,7 +41,7 @@ def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int)
         which = np.searchsorted(births, times, side="right") - 1
         # Between the layers' forward and backward every plan holds a constant, so only the peak of
         # that time matters.
-        reads = (time for call in trace.calls for save in call.saves for time in save.unpacked)
+        reads = trace.first_reads()
         between = (times >= trace.last_layer_end) & (times < min(reads, default=trace.end))
         tops = np.zeros(len(sizes))
         np.maximum.at(tops, which, highest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def frontier(prediction: Prediction, static: int = 0, budget: int | None = None)
     options, others = prediction.planner.options, []
     for policy in POLICIES:
         if policy != options.policy:
-            planner = Planner(prediction.planner.trace, replace(options, policy=policy))
+            planner = Planner(prediction.planner.trace, options.under(policy))
             plan = planner.decide(prediction.costs, prediction.limits)
             others.append(point(plan, f"policy={policy}"))
     label = "Peak memory" if static else "Activation peak"
@@ -43,7 +42,7 @@ def frontier(prediction: Prediction, static: int = 0, budget: int | None = None)
 def _descent(prediction: Prediction) -> Iterator[tuple[Prediction, str]]:
     """Ever leaner plans from plain training on, each with the tier that it adds."""
     planner, costs, limits = prediction.planner, prediction.costs, MemoryLimits()
-    blocks = planner.timeline.loss_heads[-1]
+    blocks = planner.leanest_head
     yield planner.plain(costs, limits), ""
     plan = planner.fixed(lambda _: NOTHING, blocks, costs, limits)
     yield plan, "loss head"

@@ -86,6 +86,7 @@ class Plan:
         rest = [Span(PINNED, (), kept, 0, _KEEP, "embeddings, loss head")]
         if freed or flops:
             why = "within sqrt segments" if prediction.segment > 1 else "shared anchors, seeds"
+            why = f"loss head, {why}" if prediction.loss_head in placement.DEFERRED else why
             rest.append(Span(PINNED, (), freed, flops, _DROP, why))
         return [*((tuple(names), spans) for spans, names in folded.items()), ((), tuple(rest))]
 
@@ -126,6 +127,9 @@ class Plan:
             notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
         if prediction.loss_head.note:
             notes.append(prediction.loss_head.note)
+        if prediction.offloads:
+            size, count = sum(prediction.offloaded_bytes), sum(map(bool, prediction.offloads))
+            notes.append(f"{format_bytes(size)} is offloaded, from {count} of {len(pairs)} layers.")
         if not prediction.fits:
             notes.append("This plan is predicted not to fit.")
         return notes
@@ -150,7 +154,9 @@ class Plan:
             "freed_bytes": prediction.freed_bytes,
             "replayed_flops": round(prediction.replayed_flops),
             "overhead_flops_pct": prediction.overhead_flops_pct,
-            "loss_in_blocks": prediction.loss_head is LossHead.BLOCKS,
+            "loss_in_blocks": prediction.loss_head is not LossHead.WHOLE,
+            "loss_head": prediction.loss_head.name.lower(),
+            "offloaded_bytes": sum(prediction.offloaded_bytes),
             "layers": [layer.call.key[0] for layer in prediction.planner.layers],
             "tiers": [dict(tier) for tier in self.tiers],
             "spans": spans,

@@ -36,8 +36,10 @@ def refuse_step(
     loss_out_of_reach: bool,
     lacks_state: bool,
     if_held: int,
+    ways_out: Mapping[str, int],
 ) -> BudgetError:
-    """``if_held`` is the minimum for a loop that keeps gradients from one step to the next."""
+    """``if_held`` is the minimum for a loop that keeps gradients from one step to the next, and
+    ``ways_out`` are the minimums under other options."""
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
     static = sum(breakdown.values()) - dynamic
     parts = [
@@ -50,6 +52,7 @@ def refuse_step(
         parts.append(_STATIC_REMEDY)
     if if_held > minimum:
         parts.append(f"If gradients are accumulated, or cleared late, it is {_exact(if_held)}.")
+    parts += [f"With {name} it is {_exact(size)}." for name, size in ways_out.items()]
     if lacks_state:
         parts.append(
             "That is a lower bound: the optimizer is not one of torch's, so its state is not "
@@ -62,7 +65,7 @@ def refuse_step(
     if loss_out_of_reach:
         parts.append(
             "The loss is computed outside the model, where it is only measured: compute it under "
-            "`with handle.step():` so that cross-entropy can be taken in blocks."
+            "`with handle.step():` so that it can be taken in blocks."
         )
     parts.append("Raise the budget, or use a smaller batch with gradient accumulation.")
     return BudgetError(" ".join(parts), minimum, option, breakdown, lacks_state)

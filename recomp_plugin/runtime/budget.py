@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from recomp_plugin.config import Options
+from recomp_plugin.config import HOST, Options
 from recomp_plugin.errors import BudgetError, ConfigError
-from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.planning.trace import Costs
 from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, refuse_step
 from recomp_plugin.runtime.headroom import Headroom
 from recomp_plugin.runtime.statics import Statics
@@ -129,15 +130,16 @@ class Budget:
             return None
         # A fresh run learns this shape again, perhaps with gradients and old outputs in memory.
         planner, costs = planned.planner, planned.costs
-        leftovers = max(planned.limits.leftover_bytes, planner.timeline.survivors(costs))
+        leftovers = max(
+            planned.limits.leftover_bytes, planner.timeline.survivors(costs, planner.leanest_head)
+        )
         limits = self.limits(statics, False, leftovers)
         limits = replace(limits, activations=0.0, aim_activations=math.inf, aim_total=math.inf)
-        hardest = planner.learning(costs, limits)
-        if not planner.has_learning_steps:
+        if planner.has_learning_steps:
+            hardest = _hardest(planner, costs, limits)
+        else:
             limits = replace(limits, margin=planned.limits.margin)
             hardest = planner.same_choices(planned, costs, limits)
-        elif not self._options.rules.can_drop_everything:
-            hardest = max(hardest, planner.decide(costs, limits), key=lambda d: d.profile.excess)
         needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
         needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
         if_held = 0
@@ -182,7 +184,31 @@ class Budget:
             leanest.planner.trace.loss_out_of_reach,
             statics.lacks_state and option == MEMORY,
             if_held * (option == MEMORY),
+            self._ways_out(option, leanest, statics),
         )
+
+    def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:
+        """The minimums that other options would reach, where those are lower."""
+        planner, options, found = leanest.planner, self._options, {}
+        if not (planner.has_learning_steps and options.rules.recomputes):
+            return {}
+        trace = replace(planner.trace, link=planner.trace.link._replace(limit=math.inf))
+        more = replace(
+            options.under("full" if options.rules.has_segments else options.policy), offload=HOST
+        )
+        offload = "a higher offload_limit" if options.offloads else "offload"
+        changes = {
+            offload: (trace, more),
+            "exact=False": (planner.trace, replace(options, exact=False)),
+            f"{offload} and exact=False": (trace, replace(more, exact=False)),
+        }
+        own = self._needs(leanest, statics)[option]
+        for name, (changed_trace, changed) in changes.items():
+            hardest = _hardest(Planner(changed_trace, changed), leanest.costs, leanest.limits)
+            size = self._needs(hardest, statics)[option]
+            if size < min(own, self.minimums[option]) and size not in found.values():
+                found[name] = size
+        return found
 
     def _breakdown(self, prediction: Prediction, statics: Statics) -> dict[str, int]:
         """The loss head is what the step adds between the last layer's forward and backward."""
@@ -203,3 +229,11 @@ class Budget:
             static["other tensors"] = self.other_allocated_bytes
         head = max(0, head)
         return static | {ACTIVATIONS: profile.activation_peak - head, LOSS_HEAD: head}
+
+
+def _hardest(planner: Planner, costs: Costs, limits: MemoryLimits) -> Prediction:
+    """Of a fresh run's steps, the one that needs most. ``limits`` are too low for any."""
+    steps = [planner.learning(costs, limits)]
+    if not planner.options.rules.can_drop_everything:
+        steps.append(planner.decide(costs, limits))
+    return max(steps, key=lambda step: step.profile.excess)

@@ -16,10 +16,11 @@ from recomp_plugin._torch.modules import children_of
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.execute.compiled import Counts
-from recomp_plugin.execute.loss import LossWatch
+from recomp_plugin.execute.loss.watch import LossWatch
 from recomp_plugin.planning import levels
 from recomp_plugin.planning.cache import touch
 from recomp_plugin.planning.levels import LevelPlanner
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.shapes import Dims, TraceFamily
 from recomp_plugin.planning.step_plan import StepPlan, learning_plan, step_plan
@@ -37,6 +38,9 @@ _MARGIN = 0.15
 # A margin that nothing fits.
 _ALL_THE_WAY = 1e6
 _FORMS, _SHAPES, _PLANS = 8, 4, 32
+_NO_EFFECT = (
+    "offload and exact=False have no effect on a compiled model. Leave it uncompiled to use them."
+)
 
 
 class CompiledPlans:
@@ -106,6 +110,8 @@ class CompiledPlans:
                 self.is_whole |= compiler.eager_module(module) not in self._modules
             self._seen = self.is_whole or bool(found)
         if self._seen:
+            if self._controller.options.offloads or not self._controller.options.exact:
+                self._controller.notices.warn("compiled", _NO_EFFECT)
             self._forwards, self._is_planned_whole = 0, False
             self._graphs, self._untagged = compiler.graphs_compiled(), Counts.untagged
         return self._seen
@@ -182,9 +188,10 @@ class CompiledPlans:
                 layers,
                 args,
                 kwargs,
-                forward if self.is_whole else LossWatch().around(forward),
+                forward,
                 autocast=dtype,
                 keep_values=not self.is_whole,
+                loss=None if self.is_whole else LossWatch(LossHead.BLOCKS),
             )
         except ConfigError as error:
             traces.clear()
@@ -196,7 +203,7 @@ class CompiledPlans:
             )
             return ()
         levels.hold_gradients(trace, self.is_whole)
-        planner = LevelPlanner(trace, controller.options)
+        planner = LevelPlanner(trace, replace(controller.options, offload=None, offload_limit=None))
         traces[:] = [*traces[1 - _SHAPES :], (TraceFamily(dims, trace), planner)]
         return planner, planner.planner.costs
 

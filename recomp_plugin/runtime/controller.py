@@ -6,21 +6,25 @@ engines only between steps.
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from operator import methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch import patches
+from recomp_plugin._torch.tensors import Deferred
 from recomp_plugin.config import Options
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.errors import BudgetError, ConfigError
 from recomp_plugin.execute.engines import Engines
+from recomp_plugin.execute.offload.links import Link, can_wait_for_device, open_link
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.planning.cache import PlanCache, touch
 from recomp_plugin.planning.planner import Prediction, segment_length
@@ -43,6 +47,7 @@ from recomp_plugin.runtime.threads import Threads
 from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.usage import usage_of
 from recomp_plugin.runtime.wrapper import Wrapper
+from recomp_plugin.sizes import MIB
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tracing.signature import Signature
@@ -84,6 +89,11 @@ class Controller:
         self._first_plans = {traces: learning_plan(options, traces) for traces in (False, True)}
         self._hazards = ObservedHazards()
         self._overruns = Overruns(self.budget, self.notices, self._plans)
+        self._link: Link | None = None
+        self._offloads = options.offloads
+        device = self.statics.device
+        if options.offloads and (device.is_asynchronous or not can_wait_for_device(options)):
+            self._link = open_link(options, device)
         self._threads = Threads()
         # Whether the plans were made while random operators could still be replayed.
         self._plans_redraw = True
@@ -105,7 +115,7 @@ class Controller:
         self.updates.remove()
         self._surgery.remove()
         self._release_overrides()
-        self.reporter.on_step = None
+        self.reporter.on_step = self._link = None
 
     def _change_engine(self) -> None:
         try:
@@ -128,7 +138,7 @@ class Controller:
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         """The caller may hold these through the next step's forward."""
-        self._outputs = [weakref.ref(s) for s in map(storage_of, outputs) if s is not None]
+        self._outputs = [weakref.ref(s) for s in map(_memory_of, outputs) if s is not None]
 
     def open_step(
         self, entry: str, signature: Signature, is_compiled: bool
@@ -158,6 +168,8 @@ class Controller:
         # Only a learning step makes sure of each draw.
         must_learn = self._threads.are_more() and self._hazards.draws and not device.is_asynchronous
 
+        if self._offloads and (self._link is None or self._link.device is not device):
+            self._link = open_link(self.options, device)
         tape = Tape(device, self._parallel.regathers_weights, self._hazards, meter.sample)
         # A tracer would see compiled code as one opaque operator.
         traces = not is_compiled and (
@@ -173,6 +185,8 @@ class Controller:
             0 if self.options.has_budget else _LARGE_LOGITS * self.budget.device_limit,
             is_compiled,
             statics.communication,
+            self._link,
+            math.inf if self.options.exact else limits.for_activations(signature.size),
         )
         plan = self._first_plans[traces]
         context = StepContext(
@@ -238,6 +252,9 @@ class Controller:
             not context.limits.fresh_gradients, context.gradients_at_backward > 0
         )
         self.engines.learn(result)
+        if result.offload_failure is not None:
+            self._raise(None)  # The other ranks are waiting to hear.
+            raise ConfigError(f"{result.offload_failure} This step's gradients are whole.")
         if self._hazards.notices_modes:
             patches.COMPOSITE_OVERRIDES.hold(id(self))
         if result.outgrown:
@@ -272,6 +289,8 @@ class Controller:
             self.reporter.show(planned, self.engines.use(result, context.is_compiled))
         spent = 0.0 if self.statics.device.is_asynchronous else time.perf_counter() - start
         metrics = feedback.metrics(result, usage.total, spent, ran, self.budget, self.statics)
+        if self.options.offload is not None:
+            metrics["recompute/offloaded_mib"] = result.offloaded_bytes / MIB
         self.reporter.log(metrics)
         self._raise(refusal)
 
@@ -312,6 +331,10 @@ class Controller:
         device = self.statics.device.torch_device
         if (agreed := self._parallel.agree(refusal, self.budget.minimums, device)) is not None:
             raise agreed
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    return tensor.cell if isinstance(tensor, Deferred) else storage_of(tensor)
 
 
 def _bytes_alive(storages: Sequence[weakref.ref[UntypedStorage]]) -> int:

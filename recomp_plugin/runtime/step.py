@@ -10,6 +10,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,8 +19,11 @@ from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.execute.compiled import CompiledExecutor
 from recomp_plugin.execute.executor import Engine, Executor, LayerCall
-from recomp_plugin.execute.loss import LossWatch
+from recomp_plugin.execute.loss.watch import LossWatch
+from recomp_plugin.execute.offload.links import Link
+from recomp_plugin.execute.offload.offloader import Offloader
 from recomp_plugin.execute.python import TracingExecutor
+from recomp_plugin.planning.offload import ALL
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.program import KEEP_ALL, LayerProgram
 from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
@@ -59,6 +63,10 @@ class Equipment(NamedTuple):
     is_compiled: bool
     # The most that a parallel strategy's buffers add to a reading.
     communication_bytes: int
+    # Where to offload to, if anywhere.
+    link: Link | None
+    # Above these activations, an unplanned step's logits are never made; infinite if it is exact.
+    inexact_above: float
 
 
 class Step:
@@ -87,6 +95,8 @@ class Step:
         self._python_only = ""
         self._loss = LossWatch()
         self._reaches_loss = True
+        self._link, self._inexact_above = equipment.link, equipment.inexact_above
+        self._offloader: Offloader | None = None
         # Whether it is unknown where memory will peak.
         self._is_unsure = self._samples = True
         self._forward_waits_for_host = True
@@ -109,6 +119,10 @@ class Step:
             self._python_layers or any(map(_PYTHON_ONLY, plan.calls.values()))
         ):
             self._python_only = _IN_SEGMENT
+        # A step that outgrows its plan can only offload if its layers are recorded for that.
+        may_offload = (plan.offloads or plan.is_constrained) and not self._is_compiled
+        if may_offload and self._link is not None:
+            self._offloader = Offloader(self._link, self.tape, self._tracer)
         self._watch_loss()
 
     def begin_forward(self) -> None:
@@ -119,6 +133,8 @@ class Step:
             self._tracer.begin_forward()
         if self.is_planned:
             self._watch_loss()
+            if self._loss.room is not None:
+                self._loss.make_room(self.meter.activation_peak)
             if self._growth.reads_layers or self._is_unsure:
                 self._level_at_forward = self.meter.read()
 
@@ -126,7 +142,7 @@ class Step:
         if self.forwards.running is not None:
             start = time.perf_counter()
             if self._loss.is_on:
-                self._loss.stop()
+                self._loss.end_forward()
             if self._tracer is not None:
                 self._tracer.end_forward()
             self.tape.end_forward()
@@ -139,14 +155,23 @@ class Step:
             self.forwards.running = None
 
     def _watch_loss(self) -> None:
-        in_blocks = self.plan.loss_head is LossHead.BLOCKS
+        plan, loss = self.plan, self._loss
+        is_planned = plan.loss_head is not LossHead.WHOLE
         if (
-            self._reaches_loss
-            and self.plan.leanest is not KEEP_ALL
-            and (in_blocks or self._is_unsure)
+            not self._reaches_loss
+            or plan.leanest is KEEP_ALL
+            or not (is_planned or self._is_unsure)
         ):
-            self._loss.least_bytes = 0 if in_blocks else self._large_logits
-            self._loss.start()
+            return
+        loss.way, loss.least_bytes = plan.loss_head, 0 if is_planned else self._large_logits
+        if self._is_compiled:
+            loss.way = LossHead.BLOCKS
+        elif self._is_unsure and not (loss.way is LossHead.NEVER_MADE and plan.is_exact):
+            loss.way = LossHead.RESIDENT
+            if self._inexact_above < math.inf:
+                loss.room = partial(_room, self.meter, self._inexact_above)
+        loss.notes = self._tracer and self._tracer.loss_notes
+        loss.start()
 
     def run_layer(self, wrapper: Wrapper, signature: Signature, args: Any, kwargs: Any) -> Any:
         start, plan, result, name = time.perf_counter(), self.plan, self.result, wrapper.name
@@ -161,7 +186,11 @@ class Step:
             executor, program = self._executor, self._program(key, planned, signature)
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not self.tape.has_anchors():
-                executor = None
+                executor = executor if plan.offloads else None
+        if self._loss.defers:
+            self._loss.enter_layer()
+        if self._offloader is not None:
+            self._offloader.before_layer()
         is_watched = self._is_unsure or (self._samples and number == plan.peak_call)
         checks_lag = self.calls >= len(plan.calls) and self.meter.device.is_asynchronous
         if checks_lag:
@@ -189,6 +218,11 @@ class Step:
             if result.outgrown and not was_outgrown:
                 self._outgrow()
 
+        if self._offloader is not None:
+            count = ALL if planned is None or program is plan.leanest else planned.offloads
+            self._offloader.after_layer(output, count)
+        if self._loss.defers:
+            self._loss.leave_layer()
         if checks_lag:
             self._forward_waits_for_host = self.meter.waits_for_host()
         # Hooks cost time, so they go where the graph begins and around the predicted peak.
@@ -311,6 +345,11 @@ class Step:
         self.end_forward()
         if self._tracer is not None:
             result.trace = self._tracer.finish()
+            if self._link is not None:
+                result.trace.link = self._link.facts()
+        if self._offloader is not None:
+            result.offloaded_bytes = self._offloader.sent_bytes
+            result.offload_failure = self._offloader.failure
         self.close()
         result.closing_seconds = time.perf_counter() - start
         return result
@@ -324,15 +363,22 @@ class Step:
         rebuilding *= backward_waits_for_host
         if prediction is not None and self.meter.device.is_asynchronous:
             rebuilding = max(rebuilding, prediction.replayed_seconds)
+        elif prediction is not None:
+            rebuilding += prediction.loss_seconds
         return recording * self._forward_waits_for_host + rebuilding
 
     def close(self) -> None:
         if self.is_open:
             self.forwards.close()
-            if self._loss.is_on:
-                self._loss.stop()
+            if self._loss.is_on or self._loss.head is not None:
+                self._loss.close()
             if self._tracer is not None:
                 self._tracer.close()
             self.tape.close()
             patches.BACKWARD_ENTRY.release(self)
             self._tracer, self._executor, self.is_open = None, self._engine, False
+            self._offloader = self._link = self._loss.notes = None
+
+
+def _room(meter: Meter, limit: float) -> float:
+    return limit - meter.read()

@@ -17,7 +17,7 @@ from recomp_plugin._torch.modes import no_dispatch_modes, no_function_subclasses
 from recomp_plugin._torch.tensors import ORDINARY, version_of
 from recomp_plugin.tape.foreign_code import ForeignCodeGuard
 from recomp_plugin.tape.rebinding import is_own_output
-from recomp_plugin.tape.saved import Dropped, Kept, Wrapped
+from recomp_plugin.tape.saved import Dropped, Kept, Parkable, Wrapped
 from recomp_plugin.tape.storage import is_plain, probe
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import LayerRecord, Value
@@ -80,7 +80,13 @@ class Packer(ForeignCodeGuard):
         return self._keep(tensor)
 
     def _keep(self, tensor: Tensor) -> Kept:
-        kept = Kept(tensor, self.layer.name, self.tape if self.function_depth else None)
+        fields = tensor, self.layer.name, self.tape if self.function_depth else None
+        if self.tape.offloads and type(tensor) is Tensor and is_plain(tensor):
+            with no_dispatch_modes():
+                kept: Kept = Parkable(*fields)
+            self.tape.note_held(tensor.untyped_storage(), kept)
+        else:
+            kept = Kept(*fields)
         if self._saving is not None:
             self._saves_left -= 1
             if not self._saves_left:

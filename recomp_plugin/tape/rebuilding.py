@@ -63,7 +63,8 @@ def _requests(layer: LayerRecord, target: Value, node: int) -> list[list[Value]]
     for reference in reversed(layer.saves):
         if (save := reference()) is not None:
             value = save.value
-            if save.node > node or value.pinned is not None or value.original() is not None:
+            is_kept = value.pinned is not None or value.parked is not None
+            if save.node > node or is_kept or value.original() is not None:
                 unlikely.append(value)
             else:
                 by_node.setdefault(save.node, []).append(value)

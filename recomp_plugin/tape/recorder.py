@@ -57,7 +57,7 @@ class Recorder(Packer, Mode):
         self.departed = False
         self.lost = False
         # Whether hooks are on only where the program drops a saved value.
-        self._follows_hooks = True
+        self._follows_hooks = not tape.offloads
         self._path, self._actions, self._quiet = program.path, program.actions, program.quiet
         self._work = tape.work
         self._kept_off_path = tape.hazards.unrepeatable
@@ -280,6 +280,8 @@ class Recorder(Packer, Mode):
             anchor.snapshot()
         elif not (tape.regathers_weights and is_weight(tensor)):
             tape.anchors.setdefault(id(storage), []).append(weakref.ref(anchor))
+            if tape.offloads:
+                tape.note_held(storage, anchor)
         return anchor
 
     def can_change_unseen(self, tensor: Tensor, storage: UntypedStorage) -> bool:

@@ -17,9 +17,9 @@ from recomp_plugin._torch import modes
 from recomp_plugin._torch.tensors import set_data, version_of
 from recomp_plugin.errors import saved_tensor_changed
 from recomp_plugin.tape.rebinding import source_of
-from recomp_plugin.tape.storage import geometry_of, storage_of, view, view_storage
+from recomp_plugin.tape.storage import Geometry, geometry_of, storage_of, view, view_storage
 from recomp_plugin.tape.tape import Tape
-from recomp_plugin.tape.values import Value
+from recomp_plugin.tape.values import Parked, Value
 
 
 class Kept:
@@ -47,6 +47,31 @@ class Kept:
 @cache
 def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
+
+
+class Parkable(Kept):
+    """A saved tensor that stays in memory, through an alias of its own, unless it is offloaded."""
+
+    __slots__ = ("__weakref__", "parked", "source")
+
+    def __init__(self, tensor: Tensor, layer: str, tape: Tape | None) -> None:
+        super().__init__(tensor.detach(), layer, tape)
+        self.source = source_of(tensor)
+        self.parked: tuple[Parked, Geometry] | None = None
+
+    def park(self, parked: Parked) -> None:
+        tensor = self.tensor
+        self.parked = parked, geometry_of(tensor)
+        set_data(tensor, _empty(tensor.dtype, tensor.device))
+
+    def unpack(self) -> Tensor:
+        tensor = super().unpack()
+        if self.source.rebound is not None:
+            return self.source.rebound
+        if self.parked is None:
+            return tensor
+        with modes.kernels_only():
+            return view_storage(self.parked[0].for_autograd(self.tape is not None), self.parked[1])
 
 
 class Dropped:
@@ -91,6 +116,8 @@ class Dropped:
         try:
             with modes.below_autograd(), modes.no_function_modes():
                 storage = value.original() if value.pinned is None else value.pinned
+                if value.parked is not None:
+                    storage = value.parked.for_autograd()
                 if storage is not None:
                     return view_storage(storage, self.geometry)
                 data = self.tape.fetch(value, self.node) if value.data is None else value.data

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,6 +53,18 @@ def is_plain(tensor: Tensor) -> bool:
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def blank_layout(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A dense tensor with no memory."""
+    with no_dispatch_modes():
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def layout_of(tensor: Tensor) -> Tensor:
+    """A tensor with no memory, and the same sizes, strides and type."""
+    with no_dispatch_modes():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def view(base: Tensor, geometry: Geometry) -> Tensor:

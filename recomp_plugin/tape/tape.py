@@ -19,11 +19,12 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import after_backward, graph_is_retained
 from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
+from recomp_plugin._torch.tensors import count_holders
 from recomp_plugin.devices import Device
 from recomp_plugin.tape.rebinding import follow_rebinding
 from recomp_plugin.tape.rebuilding import clear_retained, rebuild
 from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view_storage
-from recomp_plugin.tape.values import Anchor, LayerRecord, Recipe, Value
+from recomp_plugin.tape.values import Anchor, LayerRecord, Parked, Recipe, Value
 
 _DURING_FORWARD = patches.POINTERS, patches.CUSTOM_FUNCTIONS, patches.HOOK_SWITCHES
 
@@ -72,6 +73,12 @@ class NativeTape(Protocol):
 
     def note_rebinding(self, tensor: Tensor) -> None: ...
 
+    def take_held(self) -> list[UntypedStorage]: ...
+
+    def count_holders(self, storage: UntypedStorage) -> int: ...
+
+    def park(self, storage: UntypedStorage, parked: Parked) -> bool: ...
+
     def end_forward(self) -> None: ...
 
     def close(self) -> None: ...
@@ -103,6 +110,10 @@ class Tape:
         self.exposed: dict[int, weakref.ref[UntypedStorage]] = {}
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self.in_forward = False
+        # Whether every save goes through the hooks, and is listed here with every anchor.
+        self.offloads = False
+        self._holders: dict[int, list[weakref.ref[Any]]] = {}
+        self._newly_held: list[weakref.ref[UntypedStorage]] = []
         # Backward can run on several threads, such as one for each device.
         self._rebuilding = threading.RLock()
         self._retained: list[weakref.ref[Value]] = []
@@ -204,6 +215,39 @@ class Tape:
             anchor = reference()
             if anchor is not None:
                 anchor.snapshot(counted)
+
+    def note_held(self, storage: UntypedStorage, holder: Any) -> None:
+        """``holder`` has a ``tensor`` of its own on ``storage``, and can ``park`` that."""
+        self._holders.setdefault(id(storage), []).append(weakref.ref(holder))
+        self._newly_held.append(weakref.ref(storage))
+
+    def take_held(self) -> list[UntypedStorage]:
+        """The storages that have been saved, or read as anchors, since the last call."""
+        found, self._newly_held = [reference() for reference in self._newly_held], []
+        found += self.native.take_held() if self.native is not None else ()
+        return list({id(storage): storage for storage in found if storage is not None}.values())
+
+    def _holders_of(self, storage: UntypedStorage) -> list[Any]:
+        holders = (reference() for reference in self._holders.get(id(storage), ()))
+        own = [h for h in holders if h is not None and h.tensor.untyped_storage() is storage]
+        return [holder for holder in own if type(holder) is not Anchor or holder.is_intact()]
+
+    def holds_alone(self, storage: UntypedStorage) -> bool:
+        count = 0 if self.native is None else self.native.count_holders(storage)
+        count += len(self._holders_of(storage))
+        return count == count_holders(storage) and not self.is_exposed(storage)
+
+    def park(self, storage: UntypedStorage, parked: Parked) -> bool:
+        """Let go of ``storage``, and ask ``parked`` for it. Returns whether a recipe will."""
+        holders = self._holders_of(storage)
+        for holder in holders:
+            holder.park(parked)
+        self._holders.pop(id(storage), None)
+        value = self.dropped(storage)
+        if value is not None:
+            value.pinned, value.parked = None, parked if value.saved else None
+        has_anchors = self.native is not None and self.native.park(storage, parked)
+        return has_anchors or Anchor in map(type, holders)
 
     def forget_dead_values(self) -> None:
         self.values = {key: v for key, v in self.values.items() if v.original() is not None}

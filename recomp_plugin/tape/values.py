@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,6 +24,7 @@ from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
     fingerprint,
+    geometry_of,
     private_copy,
     probe,
     view,
@@ -48,10 +49,18 @@ class LayerRecord:
         self.stages: list[Any] = []
 
 
+class Parked(Protocol):
+    """Stands for a storage that has been offloaded, and fetches it if need be."""
+
+    def for_autograd(self, may_be_written: bool = False) -> UntypedStorage: ...
+
+    def for_recipe(self) -> UntypedStorage: ...
+
+
 class Anchor:
     """A kept tensor that a recipe reads, with what it takes to notice that it has changed."""
 
-    __slots__ = ("__weakref__", "digest", "first_bytes", "tensor", "version")
+    __slots__ = ("__weakref__", "digest", "first_bytes", "parked", "tensor", "version")
 
     def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
         self.tensor = alias(tensor)
@@ -60,6 +69,11 @@ class Anchor:
         self.first_bytes = probe(self.tensor, storage)
         # Of the whole storage, once somebody has a way to write it that no version counts.
         self.digest: int | None = None
+        self.parked: tuple[Parked, Geometry] | None = None
+
+    def park(self, parked: Parked) -> None:
+        self.parked, self.version = (parked, geometry_of(self.tensor)), None
+        self.tensor = self.tensor.new_empty(0)
 
     def snapshot(self, counted: int = 0) -> None:
         """Move to a private copy, ahead of a write that has advanced the version by ``counted``."""
@@ -87,6 +101,7 @@ class Value:
         "handed_on",
         "layer",
         "original",
+        "parked",
         "pinned",
         "readers",
         "recipe",
@@ -99,6 +114,7 @@ class Value:
         self.original: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         # The original, once something forces it to be kept for autograd after all.
         self.pinned: UntypedStorage | None = None
+        self.parked: Parked | None = None
         self.data: Tensor | None = None
         self.digest: int | None = None
         self.readers = 0
@@ -186,6 +202,8 @@ class Recipe:
         if kind is Read:
             return view(item.value.data, item.geometry)
         if kind is Anchor:
+            if item.parked is not None:
+                return view_storage(item.parked[0].for_recipe(), item.parked[1])
             if not item.is_intact():
                 raise anchor_changed(self.layer.name, self.name, item.tensor.shape)
             return item.tensor

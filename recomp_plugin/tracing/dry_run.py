@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,11 +25,28 @@ from recomp_plugin.planning.program import KEEP_ALL
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.fake import ShapeMode, ShapeTracer
+from recomp_plugin.tracing.loss_notes import LossNotes
 from recomp_plugin.tracing.signature import signature_of
 from recomp_plugin.tracing.twin import Twin
 
 # Runs a forward of the model that it is given, on the arguments that it is given.
 Forward = Callable[..., Any]
+
+
+class LossWatch(Protocol):
+    """See ``execute/loss/watch.py``."""
+
+    notes: LossNotes | None
+
+    def start(self) -> None: ...
+
+    def enter_layer(self) -> None: ...
+
+    def leave_layer(self) -> None: ...
+
+    def end_forward(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +62,7 @@ def dry_run(
     *,
     autocast: torch.dtype | None = None,
     keep_values: bool = True,
+    loss: LossWatch | None = None,
 ) -> Trace:
     """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
 
@@ -55,7 +73,7 @@ def dry_run(
     def run() -> Trace:
         mode = ShapeMode(keep_values)
         twin = Twin(model, mode.stand_in)
-        step = _DryStep(twin(model))
+        step = _DryStep(twin(model), loss)
         for name, module in layers:
             step.wrap(name or type(module).__name__, twin(module))
         fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
@@ -98,8 +116,8 @@ def _undisturbed() -> Iterator[None]:
 
 
 class _DryStep:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, loss: LossWatch | None) -> None:
+        self._model, self._loss = model, loss
         tensors = itertools.chain(model.parameters(), model.buffers())
         self._tracer = ShapeTracer(Tape(CPU), {id(t.untyped_storage()) for t in tensors})
         self._counts: Counter[str] = Counter()
@@ -113,22 +131,34 @@ class _DryStep:
             signature, key = signature_of(args, kwargs), (name, self._counts[name])
             self._counts[name] += 1
             recorder = self._tracer.recorder(key, signature, KEEP_ALL)
-            return recorder.run(forward, args, kwargs)
+            if self._loss is None:
+                return recorder.run(forward, args, kwargs)
+            self._loss.enter_layer()
+            output = recorder.run(forward, args, kwargs)
+            self._loss.leave_layer()
+            return output
 
         vars(module)["forward"] = traced
 
     def run(self, forward: Forward, args: Any, kwargs: Any, autocast: torch.dtype | None) -> Trace:
-        tracer = self._tracer
+        tracer, loss = self._tracer, self._loss
         try:
             tracer.begin_forward()
+            if loss is not None:
+                loss.notes = tracer.loss_notes
+                loss.start()
             with torch.autocast("cpu", autocast, enabled=autocast is not None):
                 root = _loss_of(forward(self._model, *args, **kwargs))
+            if loss is not None:
+                loss.end_forward()
             tracer.end_forward()
             with tracer.backward(BackwardPass([root], False, True)):
                 leaves = (*self._model.parameters(), *tensors_in((args, kwargs)))
                 unpatched_backward(root, [leaf for leaf in leaves if leaf.requires_grad])
             return tracer.finish()
         finally:
+            if loss is not None:
+                loss.close()
             tracer.close()
             tracer.tape.close()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recomp_plugin._torch.fake import NEEDS_DATA, FakeMode, FakeTensor, in_kernel_invocation_manager
 from recomp_plugin._torch.operators import GROUPED_MM, ITEM
-from recomp_plugin._torch.tensors import ORDINARY, is_alias_of, tensors_in
+from recomp_plugin._torch.tensors import ORDINARY, Deferred, is_alias_of, tensors_in
 from recomp_plugin.tape.operators import operator
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -55,6 +55,8 @@ class ShapeMode(FakeMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(issubclass(kind, Deferred) for kind in types):
+            return NotImplemented
         if func is _DEVICE and not self.in_kernel_invocation:
             return _CPU
         if func is _DEVICE or self._decomposing:

@@ -7,7 +7,8 @@ fingerprint.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from recomp_plugin.tape.recorder import SHARED_GENERATOR, Recorder, Unreplayable
 from recomp_plugin.tape.saved import Kept, Wrapped
 from recomp_plugin.tape.storage import covers_storage, fingerprint, is_plain, storage_of
 from recomp_plugin.tape.values import LayerRecord, Recipe
-from recomp_plugin.tracing.ledger import Entry
+from recomp_plugin.tracing.ledger import Entry, Ledger
 from recomp_plugin.tracing.notes import Notes
 from recomp_plugin.tracing.repeats import can_try_draw
 
@@ -56,8 +57,15 @@ class TracedLayer(Recorder):
 
     def stop(self) -> bool:
         self._notes.layer = None
-        self._ledger.trace.last_layer_end = self._ledger.tick()
+        self._ledger.trace.last_layer_end = self._call.end = self._ledger.tick()
         return True
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output = super().run(forward, args, kwargs)
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(partial(_resume, self._call, self._ledger))
+        return output
 
     def set_function_depth(self, depth: int) -> None:
         self._may_have_drawn = True
@@ -251,6 +259,11 @@ class TracedLayer(Recorder):
         with unrecorded(), torch.no_grad():
             for tensor in tensors:
                 self._notes.write(tensor, _FOREIGN)
+
+
+def _resume(call: TracedCall, ledger: Ledger, _: Any) -> None:
+    if ledger.trace.end == NEVER:
+        call.resumed = min(call.resumed, ledger.before_next)
 
 
 def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = None) -> bool:

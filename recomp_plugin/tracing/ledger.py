@@ -27,6 +27,7 @@ class Entry:
     digest: int | None = None
     in_layer: bool = False
     is_gradient: bool = False
+    was_offloaded: bool = False
     # Tensors on this storage that the program holds, and when the last of them went.
     aliases: int = 0
     unreferenced: float = NEVER
@@ -140,7 +141,8 @@ class Ledger:
         for entry in self._entries:
             buffer = entry.buffer
             held_by_user = buffer.died == NEVER and not self.trace.retains_graph
-            if entry.in_layer and buffer.died > self.trace.backward_start and not held_by_user:
+            was_kept = entry.in_layer and buffer.died > self.trace.backward_start
+            if entry.was_offloaded or (was_kept and not held_by_user):
                 buffer.died = min(buffer.died, entry.unreferenced)
         self._entries.clear()
         self._live.clear()

@@ -18,8 +18,9 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin._torch.autograd import BackwardPass, next_node_number, number_of
 from recomp_plugin._torch.modes import Mode
-from recomp_plugin._torch.tensors import local, tensors_in
+from recomp_plugin._torch.tensors import Deferred, local, tensors_in
 from recomp_plugin.devices.meter import Meter
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import NEVER, Origin
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tracing.ledger import Ledger
@@ -125,10 +126,11 @@ class NodeWatch:
         if self._outside and name.startswith("NllLoss"):
             ledger.trace.loss_out_of_reach = True
         # A loss head that can run in several ways says what each would take.
-        for way, (size, shape) in getattr(node, "loss_head_workspace", {}).items():
+        for ways, (size, shape) in getattr(node, "loss_head_workspace", {}).items():
             time = ledger.tick()
             index = ledger.allocate(size, Origin.LOSS, time, time + 0.25, shape)
-            ledger.trace.buffers[index].loss_head = way
+            ledger.trace.buffers[index].loss_heads = ways
+            ledger.trace.loss_heads |= {LossHead.BLOCKS}
         if not is_mode_sensitive(node):
             self._mode.start()
 
@@ -137,7 +139,8 @@ class NodeWatch:
         ledger = self._ledger
         for slot, gradient in enumerate(gradients):
             total = self._sums.pop((node, slot), None)
-            if gradient is not None and ledger.find(local(gradient)) is None:
+            is_made = gradient is not None and not isinstance(gradient, Deferred)
+            if is_made and ledger.find(local(gradient)) is None:
                 if total is not None:
                     ledger.trace.buffers[total].died = NEVER
                 ledger.gradient(local(gradient), ledger.time, total)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin._torch.tensors import Deferred, is_weight, tensors_in
 from recomp_plugin.devices import Device
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
@@ -124,7 +124,8 @@ class Notes:
             self.end_collective(now)
             size = sum(tensor.nbytes for tensor in outputs)
             self._collective = ledger.allocate(size, Origin.STEP, now, NEVER)
-        self.trace.flops.append(op.flops(args, inputs, outputs) if dense else 0.0)
+        counts = dense or all(isinstance(t, Deferred) or is_plain(t) for t in (*inputs, *outputs))
+        self.trace.flops.append(op.flops(args, inputs, outputs) if counts else 0.0)
         return result, [ledger.allocate(size, Origin.STEP, now, now + 0.25) for size in terms]
 
     def end_collective(self, now: float) -> None:

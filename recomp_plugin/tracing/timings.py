@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Hashable
 
 from torch import Tensor
@@ -37,16 +38,21 @@ class Timings:
         multiplies = op is not None and op.multiplies and dense and dense[0].is_floating_point()
         self._calls[cost] = key, Work(moved, flops, dense[0].dtype if multiplies else None, 0.0)
 
+    def note_work(self, cost: int, work: Work) -> None:
+        """Work that no call has timed. On a CPU, a pass over blocks costs what the cache saves."""
+        self._calls[cost] = cost, work
+        if work.matmul_dtype is None:
+            self.note_time(cost, 0.0)
+
     def fill(self, trace: Trace, device: Device, spare_bytes: int) -> None:
-        # A stored form that this step did not use is priced like the step's elementwise passes.
-        rates = sorted(
-            self._least[key] / work.flops
-            for key, work in self._calls.values()
-            if key in self._least and work.flops and not work.matmul_dtype
-        )
-        rate = rates[len(rates) // 2] if rates else 0.0
+        # What this step did not run is priced like its other products, or its other passes.
+        rates: dict[bool, list[float]] = {False: [], True: []}
+        for key, work in self._calls.values():
+            if self._least.get(key) and work.flops:
+                rates[work.matmul_dtype is None].append(self._least[key] / work.flops)
+        rate = {kind: statistics.median_high(found or [0.0]) for kind, found in rates.items()}
         calls = [
-            Work(*work[:3], self._least.get(key, rate * work.flops))
+            Work(*work[:3], self._least.get(key, rate[work.matmul_dtype is None] * work.flops))
             for key, work in self._calls.values()
         ]
         for cost, seconds in zip(self._calls, device.price(calls, spare_bytes), strict=True):

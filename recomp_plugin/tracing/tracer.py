@@ -20,7 +20,7 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import Mode, under_fake_tensors
-from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
+from recomp_plugin._torch.tensors import Deferred, has_own_dispatch, tensors_in
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
@@ -32,6 +32,7 @@ from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Recipe
 from recomp_plugin.tracing.layer import TracedLayer
 from recomp_plugin.tracing.ledger import Ledger
+from recomp_plugin.tracing.loss_notes import LossNotes
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.notes import Notes
 from recomp_plugin.tracing.peak_watch import GapWatch
@@ -51,6 +52,7 @@ class Tracer(Mode):
         self.ledger = Ledger(self.trace, tape.device, static)
         self.nodes = NodeWatch(self, self.ledger, meter)
         self.notes = Notes(tape, self.ledger, self.nodes, meter)
+        self.loss_notes = LossNotes(self.ledger, self.notes.timings)
         self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
         self._meter = meter
@@ -82,6 +84,13 @@ class Tracer(Mode):
     def note_pass(self, signature: Signature) -> None:
         """A forward without gradients is about to run."""
         self.trace.passes.append(self.ledger.allocate(signature.size, Origin.PLAN, NEVER, NEVER))
+
+    def note_offload(self, data: Tensor) -> None:
+        """The last layer call has had the storage of ``data`` sent away."""
+        self.trace.calls[-1].offloaded += 1
+        if (entry := self.ledger.find(data)) is not None:
+            entry.was_offloaded = True
+            entry.unreferenced = min(entry.unreferenced, self.ledger.time + 0.5)
 
     def _level(self) -> int:
         """Activations, had nothing that the ledger knows of been freed."""
@@ -151,13 +160,14 @@ class Tracer(Mode):
         self.stop()
         self._between.end()
         self.ledger.close()
+        self.loss_notes.close()
         self.tape.run = Recipe.run
         patches.COMPOSITE_OVERRIDES.release(self)
 
     @never_compile
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         notes = self.notes
-        if types and any(map(has_own_dispatch, types)):
+        if types and any(map(self._runs_first, types)):
             notes.needs_python("it uses a tensor subclass")
             return NotImplemented
         op, kwargs = operator(func), kwargs or {}
@@ -168,6 +178,11 @@ class Tracer(Mode):
         self.nodes.note_level()
         self.tape.work.recording_seconds += time.perf_counter() - start - notes.call_seconds
         return result
+
+    def _runs_first(self, kind: type[Tensor]) -> bool:
+        """Whether a subclass turns the call into others, which come back here."""
+        is_head = issubclass(kind, Deferred) and (self.layer is None or self.nodes.active)
+        return has_own_dispatch(kind) and not is_head
 
     def _trace_call(self, op: Operator, args: Any, kwargs: Any) -> Any:
         notes, ledger, in_forward = self.notes, self.ledger, not self.nodes.active

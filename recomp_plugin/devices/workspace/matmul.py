@@ -42,6 +42,10 @@ def product(args: Sequence[Any], out: Tensor) -> list[int]:
     return [*copies, threads * scratch, accumulator]
 
 
+def is_emulated(tensor: Tensor) -> bool:
+    return _EMULATED_BF16 and tensor.dtype is torch.bfloat16 and _uses_onednn(tensor)
+
+
 def _uses_onednn(tensor: Tensor) -> bool:
     return _ONEDNN_TYPES.get(tensor.dtype, False) and bool(torch.backends.mkldnn.enabled)
 

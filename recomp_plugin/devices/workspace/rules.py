@@ -68,7 +68,8 @@ def _signature(func: Any) -> list[tuple[str, Any]]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_nested
+    is_here = tensor.device.type in ("cpu", "meta")
+    return is_here and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _copy(value: Any) -> int:

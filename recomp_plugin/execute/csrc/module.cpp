@@ -40,11 +40,11 @@ PyMethodDef hooks[] = {{"pack", pack_tensor, METH_O, nullptr},
                        {nullptr, nullptr, 0, nullptr}};
 
 // Python may call from any thread, at any time.
-template <typename... Args>
-auto if_available(void (Tape::*method)(Args...)) {
+template <typename Result, typename... Args>
+auto if_available(Result (Tape::*method)(Args...)) {
   return [method](Tape& tape, Args... args) {
     OwnWork own;
-    if (tape.is_available()) (tape.*method)(args...);
+    return tape.is_available() ? (tape.*method)(args...) : Result();
   };
 }
 
@@ -66,7 +66,7 @@ PYBIND11_MODULE(recomp_native, module) {
       .def(py::init<const std::vector<std::string>&, const std::vector<Encoded>&, Encoded>());
 
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
-      .def(py::init<at::Device, py::object>())
+      .def(py::init<at::Device, py::object, bool>())
       .def("keep_off_path",
            [](Tape& tape, const std::string& identity) {
              tape.unrepeatable.insert(number_of(identity));
@@ -77,6 +77,9 @@ PYBIND11_MODULE(recomp_native, module) {
       .def("note_escape", if_available(&Tape::note_escape))
       .def("note_exposure", if_available(&Tape::note_exposure))
       .def("note_rebinding", if_available(&Tape::note_rebinding))
+      .def("take_held", if_available(&Tape::take_held))
+      .def("count_holders", if_available(&Tape::count_holders))
+      .def("park", if_available(&Tape::park))
       .def("end_forward", if_available(&Tape::end_forward))
       .def("close", if_available(&Tape::close))
       .def("work", [](const Tape& tape) {

@@ -25,6 +25,24 @@ template <typename... Args>
   throw py::error_already_set();
 }
 
+// Stands for a storage that has been offloaded: `Parked` in `tape/values.py`.
+class Parked {
+ public:
+  explicit Parked(py::object own) : own_(std::move(own)) {}
+  ~Parked() {
+    py::gil_scoped_acquire gil;
+    own_ = py::object();
+  }
+
+  c10::Storage for_autograd(bool may_be_written) const {
+    return py::cast<c10::Storage>(own_.attr("for_autograd")(may_be_written));
+  }
+  c10::Storage for_recipe() const { return py::cast<c10::Storage>(own_.attr("for_recipe")()); }
+
+ private:
+  py::object own_;
+};
+
 inline bool is_weight(const at::Tensor& tensor) {
   py::gil_scoped_acquire gil;
   py::object parameter = services.attr("Parameter");

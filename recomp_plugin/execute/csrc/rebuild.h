@@ -127,7 +127,8 @@ inline std::vector<Values> requests(const std::shared_ptr<Value>& target, uint64
   for (auto reference = saves.rbegin(); reference != saves.rend(); ++reference) {
     const auto save = reference->lock();
     if (!save || !save->value) continue;
-    if (save->node > node || save->value->pinned || save->value->has_original()) {
+    if (save->node > node || save->value->pinned || save->value->parked ||
+        save->value->has_original()) {
       unlikely.push_back(save->value);
       continue;
     }

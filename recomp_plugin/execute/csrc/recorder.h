@@ -73,7 +73,7 @@ class Recorder : public Observer {
     saved->tape = tape_;
     if (function_depth_) {
       saved->may_be_written = true;
-      detach(*saved);
+      keep(saved, true);
       if (after_saves_ && --saves_left_ == 0) end_saving();
     } else if (open_.call && !depth_ && saved->node <= open_.node + 1) {
       pending_.push_back(saved);  // Autograd saves a result before the observer has seen it.
@@ -146,7 +146,9 @@ class Recorder : public Observer {
                        [&](const Storage& storage) { open_.written.push_back(storage); });
       for (const Storage& storage : open_.written) protect(storage);
     }
-    if (open_.placement == Placement::kKeep && is_on_path && is_usual) mute_hooks(arguments);
+    if (open_.placement == Placement::kKeep && is_on_path && is_usual && !tape_->offloads) {
+      mute_hooks(arguments);
+    }
     open_.skips_calls = !open_.is_opaque && !op->writes && *op->has_inner_calls && skip_calls();
   }
 
@@ -269,7 +271,21 @@ class Recorder : public Observer {
       return;
     }
     saved->value.reset();
-    if (may_be_own_output) detach(*saved);
+    keep(saved, may_be_own_output);
+  }
+
+  void keep(const std::shared_ptr<Saved>& saved, bool may_be_own_output) {
+    if (!tape_->offloads || !is_plain(saved->kept)) {
+      if (may_be_own_output) detach(*saved);
+      return;
+    }
+    if (!may_be_own_output || saved->kept.is_leaf()) {
+      saved->source.emplace(saved->kept.getIntrusivePtr());
+      tape_->add_source(saved);
+    }
+    KernelsOnly guard;
+    saved->kept = saved->kept.tensor_data();
+    tape_->add_kept(saved);
   }
 
   void end_saving() {

@@ -20,6 +20,7 @@ inline at::Tensor resolve(const Recipe& recipe, Input& input, const Layer& layer
     if (!data || !geometry.fits(data)) raise("replay_differs", layer.name, recipe.name());
     return geometry.on(copies ? whole_copy(data) : data);
   }
+  if (input.anchor.parked) return geometry.on(input.anchor.parked->for_recipe());
   if (!input.anchor.storage) {
     return at::empty_strided(geometry.sizes, geometry.strides,
                              at::dtype(geometry.dtype).device(input.device));

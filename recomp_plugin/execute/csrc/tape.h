@@ -34,9 +34,12 @@ class Stopwatch {
 class Tape : public std::enable_shared_from_this<Tape> {
  public:
   // `watcher` is called after each rebuild in a watched layer.
-  Tape(at::Device own, py::object watcher) : device(own), watcher_(std::move(watcher)) {}
+  Tape(at::Device own, py::object watcher, bool may_offload)
+      : device(own), offloads(may_offload), watcher_(std::move(watcher)) {}
 
   const at::Device device;
+  // Whether every save goes through the hooks, and is listed here with every anchor.
+  const bool offloads;
   std::optional<std::thread::id> recording_thread;
   // The identities of the operators that are kept wherever a layer is off its program's path.
   std::unordered_set<int> unrepeatable;
@@ -62,6 +65,51 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void add_anchor(const std::shared_ptr<Recipe>& recipe, size_t input) {
     const Address address = recipe->inputs[input].anchor.storage.unsafeGetStorageImpl();
     anchors_.emplace(address, std::pair{std::weak_ptr(recipe), input});
+    if (offloads) newly_held_.push_back(recipe->inputs[input].anchor.storage.getWeakStorageImpl());
+  }
+
+  // `saved` keeps an alias of its own.
+  void add_kept(const std::shared_ptr<Saved>& saved) {
+    kept_.emplace(saved->kept.storage().unsafeGetStorageImpl(), saved);
+    newly_held_.push_back(saved->kept.storage().getWeakStorageImpl());
+  }
+
+  // The storages that have been saved, or read as anchors, since the last call.
+  std::vector<Storage> take_held() {
+    std::vector<Storage> found;
+    for (const WeakStorage& storage : std::exchange(newly_held_, {})) {
+      if (auto alive = storage.lock()) found.emplace_back(std::move(alive));
+    }
+    return found;
+  }
+
+  // The references to `storage` that `park` would let go of.
+  size_t count_holders(const Storage& storage) {
+    size_t count = keepers_of(storage).size();
+    for (auto& [recipe, input] : readers_of(storage)) count += recipe->inputs[input].is_intact();
+    const auto* value = dropped(storage);
+    return count + (value && (*value)->pinned);
+  }
+
+  // Lets go of `storage`, and asks `own` for it. Returns whether a recipe will.
+  bool park(const Storage& storage, py::object own) {
+    const auto parked = std::make_shared<Parked>(std::move(own));
+    for (const auto& saved : keepers_of(storage)) {
+      saved->geometry = Geometry(saved->kept);
+      saved->parked = parked;
+      saved->kept.reset();
+    }
+    const auto readers = readers_of(storage);
+    for (const auto& [recipe, input] : readers) {
+      recipe->inputs[input].anchor.parked = parked;
+      recipe->inputs[input].anchor.storage = Storage();
+    }
+    if (const auto* value = dropped(storage)) {
+      (*value)->pinned = Storage();
+      if ((*value)->is_saved) (*value)->parked = parked;
+    }
+    kept_.erase(storage.unsafeGetStorageImpl());
+    return !readers.empty();
   }
 
   void add_source(const std::shared_ptr<Saved>& saved) { sources_.push_back(saved); }
@@ -169,11 +217,24 @@ class Tape : public std::enable_shared_from_this<Tape> {
     auto [entry, end] = anchors_.equal_range(storage.unsafeGetStorageImpl());
     for (; entry != end; ++entry) {
       auto recipe = entry->second.first.lock();
-      if (recipe && recipe->inputs[entry->second.second].anchor.storage.is_alias_of(storage)) {
-        readers.emplace_back(std::move(recipe), entry->second.second);
+      const size_t input = entry->second.second;
+      if (recipe && recipe->inputs[input].anchor.storage.unsafeGetStorageImpl() == entry->first) {
+        readers.emplace_back(std::move(recipe), input);
       }
     }
     return readers;
+  }
+
+  std::vector<std::shared_ptr<Saved>> keepers_of(const Storage& storage) const {
+    std::vector<std::shared_ptr<Saved>> keepers;
+    auto [entry, end] = kept_.equal_range(storage.unsafeGetStorageImpl());
+    for (; entry != end; ++entry) {
+      auto saved = entry->second.lock();
+      if (saved && saved->kept.defined() && saved->kept.storage().is_alias_of(storage)) {
+        keepers.push_back(std::move(saved));
+      }
+    }
+    return keepers;
   }
 
   // Under `retain_graph` nothing is released, so one layer's rebuilds are held at a time.
@@ -192,6 +253,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::recursive_mutex rebuilding_;
   std::unordered_map<Address, std::shared_ptr<Value>> values_;
   std::unordered_multimap<Address, std::pair<std::weak_ptr<Recipe>, size_t>> anchors_;
+  std::unordered_multimap<Address, std::weak_ptr<Saved>> kept_;
+  std::vector<WeakStorage> newly_held_;
   std::unordered_map<Address, WeakStorage> exposed_;
   std::vector<std::weak_ptr<Saved>> sources_;
   Retained retained_;
@@ -202,7 +265,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
 inline at::Tensor unpack(Saved& saved) {
   if (!saved.version.holds()) {
     const at::IntArrayRef shape =
-        saved.value || saved.kept.is_nested() ? saved.geometry.sizes : saved.kept.sizes();
+        !saved.kept.defined() || saved.kept.is_nested() ? saved.geometry.sizes : saved.kept.sizes();
     raise("saved_tensor_changed", saved.layer ? saved.layer->name : "", shape,
           saved.version.found(), saved.version.expected());
   }
@@ -216,6 +279,10 @@ inline at::Tensor unpack(Saved& saved) {
     return saved.kept;
   }
   const std::shared_ptr<Value> value = saved.value;
+  if (const auto parked = value ? value->parked : saved.parked) {
+    OwnWork own;
+    return saved.geometry.on(parked->for_autograd(saved.may_be_written));
+  }
   if (value->pinned) return saved.geometry.on(value->pinned);
   if (auto original = value->original.lock(); original && !value->is_overwritten) {
     return saved.geometry.on(Storage(std::move(original)));

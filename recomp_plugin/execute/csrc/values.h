@@ -36,6 +36,7 @@ struct Value {
   Version version;
   // The original, once something forces it to be kept for autograd after all; and the rebuilt one.
   Storage pinned, data;
+  std::shared_ptr<Parked> parked;
   std::atomic<int> readers = 0;
   bool is_saved = false, is_overwritten = false;
   // For sqrt: the version and probe of a layer's output, as it left the layer.
@@ -80,6 +81,7 @@ struct Anchor {
   std::optional<int64_t> digest;
   // Whether it is a copy of the recipe's own, which cannot change.
   bool is_private = false;
+  std::shared_ptr<Parked> parked;
 };
 
 inline int64_t fingerprint(const Storage& storage) {
@@ -147,6 +149,7 @@ struct Recipe {
 // What autograd is given in place of a tensor that it saves: the tensor, or a dropped value.
 struct Saved {
   at::Tensor kept;
+  std::shared_ptr<Parked> parked;
   std::shared_ptr<Value> value;
   Geometry geometry;
   Version version;

@@ -1,4 +1,4 @@
-"""Cross-entropy whose backward takes a block of rows at a time.
+"""Cross-entropy whose backward takes a block of rows at a time, for logits that are not deferred.
 
 Plain backward holds three tensors of the logits' size: the log-probabilities and two gradients.
 Both gradient kernels work row by row, so running them on blocks, and writing each result over the
@@ -14,22 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import innermost_hooks, pass_keeps_graph
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_forward_mode, under_functorch, unrecorded
 from recomp_plugin._torch.operators import aten, log_softmax, log_softmax_backward
 from recomp_plugin._torch.tensors import has_own_dispatch, is_batched
-from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.execute.loss.rows import block_rows
+from recomp_plugin.planning.placement import DEFERRED, LossHead
 from recomp_plugin.tape.storage import is_plain
-
-_BLOCKS = 32
-# Keeps every block at the alignment that its rows have in the whole, for any vocabulary.
-_ROW_MULTIPLE = 16
-
-
-def _block_rows(rows: int) -> int:
-    return -(-rows // (_BLOCKS * _ROW_MULTIPLE)) * _ROW_MULTIPLE
 
 
 class BlockedCrossEntropy(torch.autograd.Function):
@@ -47,8 +39,8 @@ class BlockedCrossEntropy(torch.autograd.Function):
         # For the tracer: backward holds two gradients, of the whole or of one block.
         rows, row_bytes = len(logits), logits.shape[1] * logits.itemsize
         ctx.loss_head_workspace = {
-            LossHead.WHOLE: (2 * rows * row_bytes, tuple(logits.shape)),
-            LossHead.BLOCKS: (2 * min(rows, _block_rows(rows)) * row_bytes, ()),
+            frozenset({LossHead.WHOLE}): (2 * rows * row_bytes, tuple(logits.shape)),
+            DEFERRED | {LossHead.BLOCKS}: (2 * min(rows, block_rows(rows)) * row_bytes, ()),
         }
         return loss, log_p
 
@@ -74,7 +66,7 @@ class BlockedCrossEntropy(torch.autograd.Function):
         # Hidden from the tracer, so that a trace has the same form for any number of blocks.
         read_again = pass_keeps_graph()
         result = torch.empty_like(log_p) if read_again else log_p.detach()
-        step = _block_rows(len(log_p))
+        step = block_rows(len(log_p))
         with unrecorded():
             for start in range(0, len(log_p), step):
                 rows = slice(start, start + step)
@@ -101,53 +93,25 @@ def _suits(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: flo
     )
 
 
-class LossWatch:
-    """While it is on, this thread's cross-entropies take blocks if their logits are large."""
-
-    def __init__(self, least_bytes: float = 0) -> None:
-        self.least_bytes = least_bytes
-        self.is_on = False
-
-    def start(self) -> None:
-        self.is_on = True
-        patches.CROSS_ENTROPY.hold(self)
-        current.cross_entropy = self
-
-    def stop(self) -> None:
-        if current.cross_entropy is self:
-            current.cross_entropy = None
-        patches.CROSS_ENTROPY.release(self)
-        self.is_on = False
-
-    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            try:
-                self.start()
-                return forward(*args, **kwargs)
-            finally:
-                self.stop()
-
-        return watched
-
-    def __call__(
-        self,
-        original: Callable[..., Tensor],
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None = None,
-        reduction: int = 1,
-        ignore_index: int = -100,
-        label_smoothing: float = 0.0,
-    ) -> Tensor:
-        rest = target, weight, reduction, ignore_index
-        if input.dtype in (torch.float16, torch.bfloat16) and _autocasts(input):
-            if not input.is_cpu:  # There the cast comes between the two halves.
-                return original(input, *rest, label_smoothing)
-            input = input.float()
-        if _suits(input, target, weight, label_smoothing) and input.nbytes >= self.least_bytes:
-            loss: Tensor = BlockedCrossEntropy.apply(input, *rest)[0]
-            return loss
-        return original(input, *rest, label_smoothing)
+def cross_entropy(
+    original: Callable[..., Tensor],
+    least_bytes: float,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    rest = target, weight, reduction, ignore_index
+    if input.dtype in (torch.float16, torch.bfloat16) and _autocasts(input):
+        if not input.is_cpu:  # There the cast comes between the two halves.
+            return original(input, *rest, label_smoothing)
+        input = input.float()
+    if _suits(input, target, weight, label_smoothing) and input.nbytes >= least_bytes:
+        loss: Tensor = BlockedCrossEntropy.apply(input, *rest)[0]
+        return loss
+    return original(input, *rest, label_smoothing)
 
 
 def _autocasts(tensor: Tensor) -> bool:

@@ -1,0 +1,74 @@
+"""What stands for one of plain training's allocations, under all of its deferred views.
+
+Invariant: a node never changes. So memory that is handed to code which may write it is nobody
+else's, and whatever was worked out from the old contents still gives them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin.execute.loss.head import Head
+from recomp_plugin.execute.loss.projection import Projection
+from recomp_plugin.execute.loss.rows import Node, Pass, Stored
+from recomp_plugin.planning.placement import DEFERRED, NEVER_MADE, PLAIN, RESIDENT
+
+
+class Cell:
+    def __init__(self, head: Head, content: Node | Tensor, shape: tuple[int, ...] = ()) -> None:
+        """``content`` is a tensor once it is an ordinary one, with nothing deferred."""
+        self.head = head
+        self.content = content
+        # For a projection's gradient, what its backward is about to ask for: see ``gradients``.
+        self.answers: dict[str, Any] = {}
+        self.note: Any = None
+        if isinstance(content, Node):
+            self.note = head.notes.hold(content.rows * content.row_bytes, shape, PLAIN)
+            head.cells.add(self)
+
+    def read(self) -> Tensor:
+        """Its memory, which the caller neither writes nor keeps."""
+        node = self.content
+        if isinstance(node, Tensor):
+            return node
+        if isinstance(node, Projection):
+            return node.whole()
+        if not isinstance(node, Stored):
+            shape = node.rows, node.columns
+            note = self.head.notes.hold(node.rows * node.row_bytes, shape, DEFERRED)
+            data = torch.empty(shape, dtype=node.dtype, device=self.head.torch_device)
+            has_loss = node.leads_to_loss
+            self.content = node = Stored(begin_pass(self.head, node).into(data), note)
+            node.has_loss = has_loss
+        return node.data
+
+    def hand_over(self) -> Tensor:
+        """Its memory, for any use. From now on nothing about it is deferred."""
+        data = self.read()
+        if isinstance(self.content, Node):
+            self.content = data = data.clone() if self.content.readers else data
+            self.note = None
+            self.head.notes.adopt(data)
+        return data
+
+    def nbytes(self) -> int:
+        """What it keeps in memory. With this it passes for a storage."""
+        if isinstance(self.content, Tensor):
+            return self.content.nbytes
+        return sum(source.held_bytes() for source in self.content.sources)
+
+
+def begin_pass(head: Head, node: Node, least_rows: int = 0, beside: int = 0) -> Pass:
+    """``beside`` is the bytes of results that no trace knows of yet."""
+    for source in node.sources:
+        if isinstance(source, Projection):
+            source.prepare()
+            source.note_pass()
+    walk = Pass(node, least_rows)
+    if head.notes.is_tracing:
+        head.notes.passing(beside + walk.workspace(is_resident=True), RESIDENT)
+        head.notes.passing(beside + walk.workspace(is_resident=False), NEVER_MADE)
+    return walk

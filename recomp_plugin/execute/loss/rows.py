@@ -1,0 +1,316 @@
+"""Matrices that are not in memory, and whose rows are worked out when they are asked for.
+
+A node is immutable. It calls the operator that plain training calls, on a range of rows.
+Invariant: a row comes out with the same bits whatever range it is asked for in.
+"""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCKS, _MOST_ROWS = 32, 1024
+# Keeps every block at the alignment that its rows have in the whole, for any vocabulary.
+_ROW_MULTIPLE, _ALIGNMENT = 16, 64
+# Each run of a view costs operator calls of its own.
+_MOST_RUNS = 1024
+
+
+def block_rows(rows: int, least: int = 0) -> int:
+    size = -(-rows // (_BLOCKS * _ROW_MULTIPLE)) * _ROW_MULTIPLE
+    return max(least, min(size, _MOST_ROWS))
+
+
+def blocks(rows: int, least: int = 0) -> list[tuple[int, int]]:
+    """The last takes in a remainder of so few rows that a kernel might treat it in another way."""
+    fewest = max(least, _ROW_MULTIPLE)
+    return list(pairwise([*range(0, max(1, rows - fewest + 1), block_rows(rows, least)), rows]))
+
+
+class Node:
+    """A matrix whose rows follow one another in memory, if it is in memory."""
+
+    def __init__(
+        self, rows: int, columns: int, dtype: torch.dtype, inputs: Sequence[Node] = ()
+    ) -> None:
+        self.rows, self.columns, self.dtype = rows, columns, dtype
+        self.row_bytes = columns * dtype.itemsize
+        self.depth: int = 1 + max((node.depth for node in inputs), default=0)
+        # The nodes with no inputs that it is made from.
+        self._sources: list[Node] = list({s: None for node in inputs for s in node.sources})
+        # For a node with no inputs: whether a loss has taken it in blocks.
+        self.has_loss = False
+        self.readers: weakref.WeakSet[Node] = weakref.WeakSet()
+        for node in inputs:
+            node.readers.add(self)
+
+    @property
+    def sources(self) -> list[Node]:
+        return self._sources or [self]
+
+    @property
+    def leads_to_loss(self) -> bool:
+        return any(source.has_loss for source in self.sources)
+
+    def held_bytes(self) -> int:
+        return 0
+
+    def needs(self, start: int, stop: int) -> list[Rows]:
+        return []
+
+    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Any:
+        """``parts`` are the rows that ``needs`` listed."""
+        raise NotImplementedError
+
+    def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
+        """The bytes that ``compute`` allocates: for its result, and for a moment."""
+        raise NotImplementedError
+
+
+class Rows(NamedTuple):
+    node: Node
+    start: int
+    stop: int
+
+
+class Runs(NamedTuple):
+    """Where a view's rows lie in a matrix: runs of equal length, and a range of columns."""
+
+    starts: list[int]
+    length: int
+    columns: slice
+
+    @staticmethod
+    def of(view: Tensor, width: int) -> Runs | None:
+        """None if the view's last dimension is not within a row, or its rows are scattered."""
+        if not view.dim() or not view.numel() or view.stride(-1) != 1:
+            return None
+        row, column = divmod(int(view.storage_offset()), width)
+        axes = [axis for axis in zip(view.shape[:-1], view.stride(), strict=False) if axis[0] > 1]
+        if column + view.shape[-1] > width or any(step % width for _, step in axes):
+            return None
+        length = 1
+        while axes and axes[-1][1] == length * width:
+            length *= axes.pop()[0]
+        if view.numel() > _MOST_RUNS * length * view.shape[-1]:
+            return None
+        starts = np.array([row])
+        for size, step in axes:
+            starts = np.add.outer(starts, np.arange(size) * (step // width)).ravel()
+        return Runs(starts.tolist(), length, slice(column, column + view.shape[-1]))
+
+
+class View(NamedTuple):
+    """Some rows and columns of a node, as an operand."""
+
+    node: Node
+    runs: Runs
+
+    @property
+    def row_bytes(self) -> int:
+        return (self.runs.columns.stop - self.runs.columns.start) * self.node.dtype.itemsize
+
+    def needs(self, start: int, stop: int) -> list[Rows]:
+        starts, length, _ = self.runs
+        found = []
+        for run in range(start // length, -(-stop // length)):
+            low, high = max(start, run * length), min(stop, (run + 1) * length)
+            shift = starts[run] - run * length
+            found.append(Rows(self.node, low + shift, high + shift))
+        return found
+
+    def read(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
+        pieces = [next(parts)[:, self.runs.columns] for _ in self.needs(start, stop)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def misalignment(self, start: int) -> int:
+        """Of row ``start`` in plain training, whose kernels copy a view that has gaps."""
+        is_dense = len(self.runs.starts) == 1 and self.row_bytes == self.node.row_bytes
+        return (start + is_dense * self.runs.starts[0]) * self.row_bytes % _ALIGNMENT
+
+
+class PerRow(NamedTuple):
+    """An ordinary tensor with an entry for each row, as an operand."""
+
+    tensor: Tensor
+
+
+class Map(Node):
+    """An operator that takes each row by itself."""
+
+    def __init__(
+        self,
+        like: Tensor,
+        rows: int,
+        call: Callable[..., Any],
+        operands: Sequence[Any],
+        scratch_bytes: int,
+        adds_columns: bool = False,
+    ) -> None:
+        """``like`` has the result's size and type, and ``scratch_bytes`` is for all rows."""
+        self._views = [operand for operand in operands if isinstance(operand, View)]
+        super().__init__(rows, like.numel() // rows, like.dtype, [v.node for v in self._views])
+        self._call, self._operands = call, operands
+        self._scratch_bytes = -(-scratch_bytes // rows)
+        self._adds_columns = adds_columns
+
+    def needs(self, start: int, stop: int) -> list[Rows]:
+        return [rows for view in self._views for rows in view.needs(start, stop)]
+
+    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Any:
+        given = []
+        for operand in self._operands:
+            if isinstance(operand, View):
+                block = operand.read(start, stop, parts)
+                # On a GPU, the order in which a row is added up depends on its address.
+                operand = _at(block, operand.misalignment(start)) if self._adds_columns else block
+            elif isinstance(operand, PerRow):
+                operand = operand.tensor[start:stop]
+            given.append(operand)
+        return self._call(*given)
+
+    def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
+        scratch = self._scratch_bytes
+        for view in self._views:
+            needs = view.needs(start, stop)
+            is_shifted = (needs[0].start * view.node.row_bytes) % _ALIGNMENT
+            is_moved = self._adds_columns and bool(is_shifted or view.misalignment(start))
+            scratch += view.row_bytes * ((len(needs) > 1) + is_moved)
+        return (stop - start) * self.row_bytes, (stop - start) * scratch
+
+
+def _at(block: Tensor, misalignment: int) -> Tensor:
+    if block.storage_offset() * block.itemsize % _ALIGNMENT == misalignment:
+        return block
+    lead = misalignment // block.itemsize
+    return block.new_empty(lead + block.numel())[lead:].view(block.shape).copy_(block)
+
+
+class Placed(Node):
+    """Zeros, with views written into them, as the gradient of a slice is."""
+
+    def __init__(self, like: Tensor, device: torch.device, parts: list[tuple[View, Runs]]) -> None:
+        """Each view goes to its runs, which are in rising order."""
+        columns = like.shape[-1]
+        super().__init__(like.numel() // columns, columns, like.dtype, [v.node for v, _ in parts])
+        self._device, self._parts = device, parts
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[View, int, int, int, slice]]:
+        """A view and a range of its rows; then the row and the columns that those go to."""
+        for view, (starts, length, columns) in self._parts:
+            first = bisect.bisect_right(starts, start - length)
+            for run in range(first, bisect.bisect_left(starts, stop)):
+                low, high = max(start, starts[run]), min(stop, starts[run] + length)
+                shift = run * length - starts[run]
+                yield view, low + shift, high + shift, low, columns
+
+    def needs(self, start: int, stop: int) -> list[Rows]:
+        overlaps = self._overlaps(start, stop)
+        return [rows for view, low, high, *_ in overlaps for rows in view.needs(low, high)]
+
+    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
+        result = torch.zeros(stop - start, self.columns, dtype=self.dtype, device=self._device)
+        for view, low, high, row, columns in self._overlaps(start, stop):
+            result[row - start : row - start + high - low, columns] = view.read(low, high, parts)
+        return result
+
+    def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
+        return (stop - start) * self.row_bytes, 0
+
+
+class Stored(Node):
+    """A matrix that has been made."""
+
+    def __init__(self, data: Tensor, note: object) -> None:
+        """``note`` is its entry in a trace."""
+        super().__init__(len(data), data.shape[1], data.dtype)
+        self.data, self.note = data, note
+
+    def held_bytes(self) -> int:
+        return self.data.nbytes
+
+    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
+        return self.data[start:stop]
+
+    def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
+        return 0, 0
+
+
+class Pass:
+    """Works out a node from its first rows to its last, and holds one block at a time."""
+
+    def __init__(self, node: Node, least_rows: int = 0) -> None:
+        self.node = node
+        self._programs = [_program(Rows(node, *block)) for block in blocks(node.rows, least_rows)]
+
+    def __iter__(self) -> Iterator[tuple[slice, Any]]:
+        """The caller lets go of each block before it asks for the next."""
+        for program in self._programs:
+            last = program[-1][0]
+            yield slice(last.start, last.stop), _run(program)
+
+    def into(self, result: Tensor) -> Tensor:
+        for rows, block in self:
+            result[rows] = block
+            del block
+        return result
+
+    def can_overwrite(self, source: Node) -> bool:
+        """Whether no block reads a row of ``source`` that comes before its own."""
+        return all(
+            rows.node is not source or rows.start >= program[-1][0].start
+            for program in self._programs
+            for rows, _, _ in program
+        )
+
+    def workspace(self, is_resident: bool) -> int:
+        """The most bytes that it holds. ``is_resident`` if the projections are in memory."""
+        most = 0
+        for program in self._programs:
+            held: dict[Rows, int] = {}
+            for rows, _, frees in program:
+                held[rows], scratch = rows.node.takes(rows.start, rows.stop, is_resident)
+                most = max(most, sum(held.values()) + scratch)
+                for gone in frees:
+                    del held[gone]
+        return most
+
+
+# In order: the rows to work out, the rows that they need, and those that are then let go.
+_Program = list[tuple[Rows, list[Rows], list[Rows]]]
+
+
+def _program(wanted: Rows) -> _Program:
+    order: dict[Rows, list[Rows]] = {}
+    _visit(wanted, order)
+    uses = Counter(rows for needs in order.values() for rows in needs)
+    program = []
+    for rows, needs in order.items():
+        uses.subtract(needs)
+        program.append((rows, needs, [each for each in set(needs) if not uses[each]]))
+    return program
+
+
+def _visit(rows: Rows, order: dict[Rows, list[Rows]]) -> None:
+    if rows not in order:
+        needs = rows.node.needs(rows.start, rows.stop)
+        for each in needs:
+            _visit(each, order)
+        order[rows] = needs
+
+
+def _run(program: _Program) -> Any:
+    held: dict[Rows, Any] = {}
+    for rows, needs, frees in program:
+        held[rows] = rows.node.compute(rows.start, rows.stop, map(held.__getitem__, needs))
+        for gone in frees:
+            del held[gone]
+    return held[rows]

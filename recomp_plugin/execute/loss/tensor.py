@@ -1,0 +1,163 @@
+"""A tensor that stands for logits, or for something made from them row by row, until it is needed.
+
+It works below autograd, so the graph is plain training's own, and gradients are deferred as well.
+Invariant: an operator that ``rules`` does not follow gets ordinary tensors with the same bytes,
+sizes and strides as in plain training.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.autograd import current_pass
+from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
+from recomp_plugin._torch.tensors import Deferred, is_batched, tensors_in, tree_map_only
+from recomp_plugin.execute.loss import gradients, rules
+from recomp_plugin.execute.loss.cell import Cell
+from recomp_plugin.execute.loss.rows import Node
+from recomp_plugin.tape.operators import Operator, operator
+
+_GATHERS = torch.gather, Tensor.gather
+
+
+class DeferredLogits(Deferred):
+    cell: Cell
+
+    @classmethod
+    def over(cls, cell: Cell, like: Tensor) -> DeferredLogits:
+        tensor: DeferredLogits = cls.shaped_like(like, cell.head.torch_device)
+        tensor.cell = cell
+        return tensor
+
+    def ordinary(self) -> Tensor:
+        """The same memory as an ordinary tensor, with no graph."""
+        with kernels_only():
+            return _view(self.cell.hand_over(), self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_function_subclasses():
+            if func in _GATHERS and (gathered := _gather(*args, **(kwargs or {}))) is not None:
+                return gathered
+            if all(issubclass(kind, cls) or kind is Tensor for kind in types):
+                return func(*args, **(kwargs or {}))
+        return NotImplemented
+
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = operator(func), kwargs or {}
+        with no_function_subclasses():
+            tensors = tensors_in((args, kwargs))
+            own = [tensor for tensor in tensors if isinstance(tensor, cls)]
+            head = own[0].cell.head
+            is_live = head.is_open or current_pass() != -1
+            defers = is_live and current.layer is None and not torch.is_inference_mode_enabled()
+            has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if op.reshapes:
+                with no_dispatch_modes():
+                    return op.func(*args, **kwargs)
+            if defers and all(isinstance(tensor.cell.content, Node) for tensor in own):
+                with kernels_only():
+                    result = gradients.answer(op, args)
+                    if result is None:
+                        result = rules.follow(
+                            rules.Call(cls.over, op, args, kwargs, own, has_graph)
+                        )
+                if result is not None:
+                    return result
+            only_reads = defers and not (has_graph or op.writes or op.is_view)
+            return _run_plainly(op, args, kwargs, own, only_reads)
+
+    # With these two the compiler sees through it, and makes the graph that it would make without.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self.inner = self.ordinary()
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Any, _: Any, size: Any, stride: Any) -> Tensor:
+        raise NotImplementedError
+
+    # Each of these reads a tensor's memory with no operator.
+    def _made(self) -> Tensor:
+        return self.ordinary().requires_grad_(self.requires_grad)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._made().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.ordinary().tolist()
+
+    def data_ptr(self) -> int:
+        return self.ordinary().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.ordinary().untyped_storage()
+
+    def storage(self) -> Any:
+        return self.ordinary().storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._made().__dlpack__(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._made().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return (self._made() if self.is_leaf else self.clone()).__deepcopy__(memo)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self._made())
+
+
+def _view(memory: Tensor, like: Tensor) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def _run_plainly(
+    op: Operator, args: Any, kwargs: Any, own: list[DeferredLogits], only_reads: bool
+) -> Any:
+    with kernels_only():
+        made = {id(t): _view(t.cell.read() if only_reads else t.cell.hand_over(), t) for t in own}
+    args, kwargs = tree_map_only(DeferredLogits, lambda t: made[id(t)], (args, kwargs))
+    head = own[0].cell.head
+    before = head.notes.is_tracing and head.device.before_operator()
+    result = op.func(*args, **kwargs)
+    head.notes.ran_plainly(before, op.func, args, kwargs, result)
+    written = {id(made[id(tensor)]): tensor for tensor in own if op.writes}
+    return tree_map_only(Tensor, lambda t: written.get(id(t), t), result) if written else result
+
+
+def _gather(input: Any = None, dim: Any = None, index: Any = None, **rest: Any) -> Tensor | None:
+    is_deferred = isinstance(input, DeferredLogits) and input.requires_grad
+    if is_deferred and not any(rest.values()) and rules.picks_from_rows(input, dim, index):
+        picked: Tensor = _Gather.apply(input, index)
+        return picked
+    return None
+
+
+class _Gather(torch.autograd.Function):
+    """Torch's own backward would make its zeros from the gradient, which is an ordinary tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, source: DeferredLogits, index: Tensor) -> Tensor:
+        ctx.save_for_backward(source, index)
+        if isinstance(source.cell.content, Node):
+            rules.note_loss(source)
+        picked: Tensor = torch.ops.aten.gather.default(source, -1, index)
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        source, index = ctx.saved_tensors
+        is_deferred = isinstance(source, DeferredLogits) and isinstance(source.cell.content, Node)
+        if not is_deferred or torch.is_grad_enabled() or is_batched(gradient):
+            return gradient.new_zeros(source.shape).scatter_add(-1, index, gradient), None
+        with kernels_only():
+            like, node = rules.scattered(source, index, gradient)
+            return DeferredLogits.over(Cell(source.cell.head, node, like.shape), like), None

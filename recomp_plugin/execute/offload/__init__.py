@@ -1,0 +1,1 @@
+"""Offload: what layers keep waits for backward in host memory or in a file."""
