@@ -33,6 +33,11 @@ def never_compile(function: F, *, callees: bool = True) -> F:
     return function
 
 
+def is_compiler_working() -> bool:
+    """Whether the caller was called by the compiler itself, rather than traced or run by it."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def constant_while_tracing(function: F) -> F:
     """``torch.compiler.assume_constant_result``, without importing dynamo, which is slow."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -16,7 +16,12 @@ from torch import Tensor
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
-from recomp_plugin._torch.modes import no_function_modes, under_functorch, unrecorded
+from recomp_plugin._torch.modes import (
+    no_function_modes,
+    under_fake_tensors,
+    under_functorch,
+    unrecorded,
+)
 from recomp_plugin._torch.tensors import has_memory
 
 Function = Callable[..., Any]
@@ -31,7 +36,8 @@ def backward_entry(original: Function) -> Function:
                 return original(roots, grads, keep_graph, create_graph, *args, **kwargs)
 
         outermost: Callable[[], Any] = call
-        if current_pass() == -1 and not under_functorch():
+        # The compiler runs a backward on fake tensors, to trace it.
+        if current_pass() == -1 and not (under_functorch() or under_fake_tensors()):
             is_last = not create_graph or kwargs.get("accumulate_grad", False)
             backward = BackwardPass(roots, keep_graph, is_last, bool(args and args[0]))
             for reference in backward_listeners[::-1]:

@@ -43,6 +43,10 @@ class Deferred(Tensor):
         layout = like.shape, like.stride(), like.storage_offset()
         return cls._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
 
+    def _stable_hash_for_caching(self) -> str:
+        """For the compiler's cache of graphs."""
+        return repr((self.shape, self.stride(), self.dtype, self.device, self.requires_grad))
+
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
     """Whether tensors of this class, such as DTensor, turn operators into other operators."""

@@ -10,7 +10,7 @@ import torch
 from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.roofline import Roofline
 from recomp_plugin.devices.streams import CopyStream
-from recomp_plugin.devices.workspace.rules import workspace
+from recomp_plugin.devices.workspace.rules import workspace_if_on_cpu
 
 # Where torch cannot say how much memory there is, nothing is dropped for lack of it.
 _UNKNOWN = Memory(1 << 50, 1 << 50)
@@ -108,7 +108,7 @@ class Accelerator(Device):
     def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
         """These make the same copies as on a CPU. The others cast as they go."""
         is_alike = "softmax" in func.name() or "logsumexp" in func.name()
-        return workspace(func, args, kwargs, result) if is_alike else []
+        return workspace_if_on_cpu(func, args, kwargs, result) if is_alike else []
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         return self._roofline.price(self, work, spare_bytes)

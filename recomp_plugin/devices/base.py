@@ -90,6 +90,10 @@ class Device(Protocol):
         """Put an end to that, if it is for the plugin to do. Return what was done, if anything."""
         return ""
 
+    def return_freed(self) -> None:
+        """Hand back memory that has been freed, where it would otherwise not be used again."""
+        return None
+
     def kernel_flags(self) -> Hashable:
         """The settings that ``why_unrepeatable`` goes by."""
         return None

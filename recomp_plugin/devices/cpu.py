@@ -16,7 +16,7 @@ from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.host_memory import host_memory
 from recomp_plugin.devices.streams import COPY_THREAD
 from recomp_plugin.devices.workspace.matmul import is_emulated
-from recomp_plugin.devices.workspace.rules import workspace
+from recomp_plugin.devices.workspace.rules import workspace, workspace_if_on_cpu
 
 
 class _MallocInfo(ctypes.Structure):
@@ -37,6 +37,9 @@ def _find_mallinfo() -> Any:
 
 
 _mallinfo = _find_mallinfo()
+_LIBC: Any = _mallinfo and ctypes.PyDLL(None)
+# Handing memory back takes milliseconds, so it waits until the process has grown by this much.
+_UNRETURNED = 8 << 20
 
 
 class Cpu(Device):
@@ -59,6 +62,7 @@ class Cpu(Device):
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
+        self._least_resident = 0
 
     def memory(self) -> Memory:
         capacity, free = host_memory()
@@ -91,6 +95,15 @@ class Cpu(Device):
     def fragments(self) -> bool:
         return False
 
+    def return_freed(self) -> None:
+        """Autograd's small nodes split the heap's gaps, so the next tensor seldom fits one."""
+        if _mallinfo is not None:
+            size = psutil.Process().memory_info().rss
+            if size > self._least_resident + _UNRETURNED:
+                _LIBC.malloc_trim(0)
+                size = self._least_resident = psutil.Process().memory_info().rss
+            self._least_resident = min(size, self._least_resident)
+
     def generator(self) -> torch.Generator | None:
         return torch.default_generator if self.torch_device.type == "cpu" else None
 
@@ -115,7 +128,7 @@ class Cpu(Device):
         return workspace(func, args, kwargs, result) if is_kernel else []
 
     def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        return workspace(func, args, kwargs, result)
+        return workspace_if_on_cpu(func, args, kwargs, result)
 
     def multiplies_rows_alike(self, left: torch.Tensor) -> bool:
         """Emulated bf16 holds a whole product in single precision. Threads split its sums."""

@@ -127,6 +127,10 @@ class Prediction:
         return float(self.costs.seconds[self.loss_costs].sum())
 
     @cached_property
+    def records(self) -> int:
+        return self.planner.trace.records(self.offloads)
+
+    @cached_property
     def offloaded_bytes(self) -> list[int]:
         """For each layer."""
         away, sizes = self.planner.offloads.away, self.costs.sizes

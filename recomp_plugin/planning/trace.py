@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +25,7 @@ Floats = NDArray[np.float64]
 NEVER = math.inf
 # Of its widest tensors, a gated MLP's backward holds three and two gradients.
 _ROUTED_AT_ONCE = 5
+_RECORDS_PER_OFFLOAD = 3
 
 
 class Kind(enum.Enum):
@@ -202,6 +203,11 @@ class Trace:
     def costs(self) -> Costs:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
+
+    def records(self, offloads: Sequence[int]) -> int:
+        """The small objects that the host keeps for a step, counted as operators."""
+        saves = sum(len(call.saves) for call in self.calls) if any(offloads) else 0
+        return len(self.flops) + saves + _RECORDS_PER_OFFLOAD * sum(offloads)
 
     def first_reads(self) -> list[float]:
         """In order, when backward first reads each call that it comes to."""

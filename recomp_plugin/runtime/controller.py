@@ -303,7 +303,7 @@ class Controller:
         """Return the course that the traced step took."""
         statics = self._take_census()
         self.budget.measure_device(statics)
-        noise = statics.device.noise(len(trace.flops))
+        noise = statics.device.noise(trace.records([call.offloaded for call in trace.calls]))
         limits = self._limits_now(context)
         return self._plans.learn(
             context.form, context.dims, trace, limits, noise, statics.communication

@@ -31,7 +31,7 @@ class Growth:
         device, prediction = self._meter.device, plan.prediction
         if prediction is not None and device.counts_allocations:
             self._prediction = prediction
-            self._noise = device.noise(len(prediction.costs.flops))
+            self._noise = device.noise(prediction.records)
             # At a shape that has run before, a heap's libraries have little reason to grow.
             is_settled = plan.is_exact and not device.counts_only_tensors
             beyond = device.tolerance // 8 if is_settled else device.tolerance

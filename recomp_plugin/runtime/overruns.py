@@ -75,7 +75,7 @@ class Overruns:
             self._unexplained, self._budget.reserve = overrun, math.inf
             self._traces_left = _MOST_TRACES
         elif usage.lasting:
-            whole = usage.with_lasting(statics.device, len(ran.costs.flops))
+            whole = usage.with_lasting(statics.device, ran.records)
             self._suspected = self._overrun(context, result, ran, whole)
             if self._suspected is not None:
                 self._plans.request_retrace(context.form, outgrown=True, at_once=True)

@@ -39,7 +39,7 @@ def usage_of(
     total, activations = result.peak_bytes, result.activation_peak_bytes
     if ran is None or not device.counts_allocations or context.is_preparing:
         return Usage(total, activations)
-    noise: float = device.noise(len(ran.costs.flops))
+    noise: float = device.noise(ran.records)
     course, change = ran.course, 0
     # A graph that is kept lasts too, and its size is only known if the step kept to its plan.
     if result.at_end is not None and (result.trace or not (result.kept_graph and result.outgrown)):

@@ -88,6 +88,56 @@ def test_the_loss_head_goes_below_full_checkpointing():
     assert all(step.equals(plain) and step.peak <= budget for step in steps)
 
 
+@pytest.mark.parametrize("vocabulary", [50_257, 151_936])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("route", ["cross_entropy", "log_softmax", "logsumexp"])
+def test_the_logits_are_held_once_with_the_same_bits(route, dtype, vocabulary):
+    model = GPT(layers=2, width=256, heads=4, vocabulary=vocabulary, fused=True).cuda()
+    batch = tokens(4, 4099, vocabulary).cuda()
+
+    def loss():
+        with handle.step(), torch.autocast("cuda", dtype, enabled=dtype is not None):
+            logits, labels = (torch.tanh(model(batch) / 30) * 30)[:, :-1], batch[:, 1:, None]
+            if route == "cross_entropy":
+                return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+            if route == "log_softmax":
+                return logits.log_softmax(-1).gather(-1, labels).mean()
+            return (logits.gather(-1, labels).squeeze(-1) - logits.logsumexp(-1)).mean()
+
+    with attach(model, policy="none") as handle:
+        plain = [Measured(model, loss) for _ in range(2)][-1]
+    with attach(model, activation_budget=int(0.45 * plain.peak)) as handle:
+        steps = [Measured(model, loss) for _ in range(2)]
+    assert all(step.equals(plain) and step.peak <= 0.45 * plain.peak for step in steps)
+
+
+def test_logits_that_are_never_made():
+    model, loss, plain = setup(vocabulary=128_256, fused=True)
+    with attach(model, activation_budget=int(0.2 * plain.peak), exact=False):
+        for step in (Measured(model, loss) for _ in range(2)):
+            assert step.peak <= 0.2 * plain.peak
+            for ours, theirs in zip(step.state[:-2], plain.state[:-2], strict=True):
+                assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("place", ["host", "folder"])
+def test_offload_keeps_the_bits_while_the_host_runs_ahead(place, tmp_path):
+    model = GPT(layers=64, width=256, heads=4, fused=True).cuda()
+    batch = tokens(16, 1024).cuda()
+
+    def loss():
+        torch.cuda._sleep(1 << 28)  # Every copy is then queued before its tensor has been written.
+        return model(batch, batch)
+
+    with checkpointed(model.blocks):
+        full = [Measured(model, loss) for _ in range(2)][-1]
+    options = {"offload": "host" if place == "host" else tmp_path}
+    with attach(model, activation_budget=int(0.5 * full.peak), **options) as handle:
+        steps = [Measured(model, loss) for _ in range(3)]
+    assert all(step.equals(full) and step.peak <= 0.5 * full.peak for step in steps)
+    assert handle.metrics["recompute/offloaded_mib"] > full.peak / MIB / 2
+
+
 @pytest.mark.filterwarnings("ignore:.*fragmentation")
 def test_the_device_is_the_default_limit():
     model, loss, plain = setup(fused=True)

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import hosts_host_cases
+import hosts_long_cases
 import hosts_torch_cases
 import pytest
 from hosts_launch import LOOPBACK, assert_passed, free_port, launcher
@@ -14,13 +15,14 @@ from recomp_plugin import SelectiveRecompute
 
 CASES = [
     f"{module.__name__}.{name}"
-    for module in (hosts_torch_cases, hosts_host_cases)
+    for module in (hosts_torch_cases, hosts_host_cases, hosts_long_cases)
     for name in module.CASES
 ]
 
 QUICK = (
     "ddp_with_tied_weights ddp_budget ddp_refuses_on_every_rank fsdp_by_layer fsdp_budget "
-    "fsdp_mixed_precision tensor_parallel_layers lightning_ddp accelerate_ddp trainer_ddp"
+    "fsdp_mixed_precision tensor_parallel_layers lightning_ddp accelerate_ddp trainer_ddp "
+    "long_accelerate_fsdp"
 )
 
 

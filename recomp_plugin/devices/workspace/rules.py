@@ -38,11 +38,18 @@ def workspace(
     Terms that grow differently with the batch or the sequence are kept apart, and their number
     depends on the operator alone. The list is empty for other devices and for sparse tensors.
     """
+    tensors = tensors_in(args) if _rule(func) else []
+    if not tensors or not all(_is_plain(tensor) for tensor in tensors):
+        return []
+    return workspace_if_on_cpu(func, args, kwargs, out)
+
+
+def workspace_if_on_cpu(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, out: Any
+) -> list[int]:
+    """The same for dense tensors on any device, ``meta`` included."""
     rule = _rule(func)
     if rule is None:
-        return []
-    tensors = tensors_in(args)
-    if not tensors or not all(_is_plain(tensor) for tensor in tensors):
         return []
     given = kwargs or {}
     rest = [given.get(name, default) for name, default in _signature(func)[len(args) :]]
@@ -68,8 +75,7 @@ def _signature(func: Any) -> list[tuple[str, Any]]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_here = tensor.device.type in ("cpu", "meta")
-    return is_here and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _copy(value: Any) -> int:

@@ -7,13 +7,14 @@ sizes and strides as in plain training.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recomp_plugin._torch.autograd import current_pass
-from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
 from recomp_plugin._torch.tensors import Deferred, is_batched, tensors_in, tree_map_only
@@ -26,7 +27,9 @@ _GATHERS = torch.gather, Tensor.gather
 
 
 class DeferredLogits(Deferred):
-    cell: Cell
+    # None while the compiler traces it.
+    cell: Any
+    inner: Tensor
 
     @classmethod
     def over(cls, cell: Cell, like: Tensor) -> DeferredLogits:
@@ -52,6 +55,8 @@ class DeferredLogits(Deferred):
     @never_compile
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = operator(func), kwargs or {}
+        if any(getattr(tensor, "cell", True) is None for tensor in tensors_in((args, kwargs))):
+            return _run_in_compiler(op, args, kwargs)
         with no_function_subclasses():
             tensors = tensors_in((args, kwargs))
             own = [tensor for tensor in tensors if isinstance(tensor, cls)]
@@ -76,12 +81,14 @@ class DeferredLogits(Deferred):
 
     # With these two the compiler sees through it, and makes the graph that it would make without.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        self.inner = self.ordinary()
+        if self.cell is not None:
+            with no_dispatch_modes():
+                self.inner = self.ordinary()
         return ["inner"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: Any, _: Any, size: Any, stride: Any) -> Tensor:
-        raise NotImplementedError
+        return _around(parts["inner"])
 
     # Each of these reads a tensor's memory with no operator.
     def _made(self) -> Tensor:
@@ -97,6 +104,8 @@ class DeferredLogits(Deferred):
         return self.ordinary().data_ptr()
 
     def untyped_storage(self) -> Any:
+        if self.cell is None or is_compiler_working():
+            return super().untyped_storage()
         return self.ordinary().untyped_storage()
 
     def storage(self) -> Any:
@@ -133,8 +142,22 @@ def _run_plainly(
     return tree_map_only(Tensor, lambda t: written.get(id(t), t), result) if written else result
 
 
+def _around(inner: Tensor) -> DeferredLogits:
+    tensor: DeferredLogits = DeferredLogits.shaped_like(inner, inner.device)
+    tensor.cell, tensor.inner = None, inner
+    return tensor
+
+
+def _run_in_compiler(op: Operator, args: Any, kwargs: Any) -> Any:
+    inner_args, inner_kwargs = tree_map_only(DeferredLogits, attrgetter("inner"), (args, kwargs))
+    result = op.func(*inner_args, **inner_kwargs)
+    return (
+        args[0] if op.in_place else tree_map_only(Tensor, _around, result) if op.is_view else result
+    )
+
+
 def _gather(input: Any = None, dim: Any = None, index: Any = None, **rest: Any) -> Tensor | None:
-    is_deferred = isinstance(input, DeferredLogits) and input.requires_grad
+    is_deferred = isinstance(input, DeferredLogits) and input.cell and input.requires_grad
     if is_deferred and not any(rest.values()) and rules.picks_from_rows(input, dim, index):
         picked: Tensor = _Gather.apply(input, index)
         return picked

@@ -148,7 +148,12 @@ class Offloader:
             except ConfigError as error:
                 self.failure = ConfigError(*error.args)
 
+        device = self._link.device
+        if sent:
+            device.return_freed()
+
         def fetch(_: Any) -> None:
+            device.return_freed()
             while sent:
                 if (offloaded := sent.pop()()) is not None:
                     offloaded.fetch()
