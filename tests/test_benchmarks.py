@@ -1,5 +1,6 @@
 """The benchmark's instruments, arithmetic and command, at toy sizes. Nothing asserts a time."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import peers, results, table
+from benchmarks import long_sequences, peers, results, table
 from benchmarks.cli import main
 from benchmarks.measure import measure
 from benchmarks.memory import allocator_held, allocator_peak
@@ -214,3 +215,12 @@ def test_the_gpu_workloads_have_their_real_sizes(name, millions, layers):
     workload = build(name, device="meta")
     assert round(sum(p.numel() for p in workload.model.parameters()) / 1e6) == millions
     assert len(workload.layers) == layers
+
+
+@pytest.mark.slow
+def test_the_long_sequence_table_ranks_the_ways(tmp_path):
+    workload = build("large-vocab", layers=3, sequence=256, batch=2)
+    rows = long_sequences.measure(workload, str(tmp_path), rounds=1)
+    sizes = {name: size for name, size, seconds in rows if seconds > 0}
+    ways = ["checkpointing", "plugin", "plugin, `exact=False`", "plugin, both"]
+    assert all(sizes[more] > sizes[less] for more, less in itertools.pairwise(ways))

@@ -30,7 +30,8 @@ class Offloads:
         """Largest first. Start and end are swapped, which takes a buffer away for that time."""
         if (index, choice) not in self._away:
             self._away[index, choice] = self._work_out(index, choice)
-        return Intervals(*(column[:count] for column in self._away[index, choice]))
+        buffers, backs, leaves = self._away[index, choice]
+        return Intervals(buffers[:count], backs[:count], leaves[:count])
 
     def _work_out(self, index: int, choice: Choice) -> Intervals:
         timeline = self._timeline

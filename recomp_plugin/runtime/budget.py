@@ -189,7 +189,8 @@ class Budget:
 
     def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:
         """The minimums that other options would reach, where those are lower."""
-        planner, options, found = leanest.planner, self._options, {}
+        planner, options = leanest.planner, self._options
+        found: dict[str, int] = {}
         if not (planner.has_learning_steps and options.rules.recomputes):
             return {}
         trace = replace(planner.trace, link=planner.trace.link._replace(limit=math.inf))

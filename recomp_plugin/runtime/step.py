@@ -170,7 +170,7 @@ class Step:
             loss.way = LossHead.RESIDENT
             if self._inexact_above < math.inf:
                 loss.room = partial(_room, self.meter, self._inexact_above)
-        loss.notes = self._tracer and self._tracer.loss_notes
+        loss.notes = None if self._tracer is None else self._tracer.loss_notes
         loss.start()
 
     def run_layer(self, wrapper: Wrapper, signature: Signature, args: Any, kwargs: Any) -> Any:

@@ -308,7 +308,7 @@ def _placed(call: Call, like: Tensor, scratch: int) -> Any:
             take = aten.slice if base == "slice_backward" else aten.select
             sources, places = [first], [take(like, *rest[1:])]
         elif base == "stack":
-            sources, places = first, like.unbind(*rest)
+            sources, places = first, list(like.unbind(*rest))
         else:
             dim = rest[0] if rest else 0
             sources, places = first, like.split([part.shape[dim] for part in first], dim)

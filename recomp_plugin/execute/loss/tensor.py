@@ -29,7 +29,7 @@ _GATHERS = torch.gather, Tensor.gather
 class DeferredLogits(Deferred):
     # None while the compiler traces it.
     cell: Any
-    inner: Tensor
+    made: Tensor
 
     @classmethod
     def over(cls, cell: Cell, like: Tensor) -> DeferredLogits:
@@ -53,7 +53,9 @@ class DeferredLogits(Deferred):
 
     @classmethod
     @never_compile
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         op, kwargs = operator(func), kwargs or {}
         if any(getattr(tensor, "cell", True) is None for tensor in tensors_in((args, kwargs))):
             return _run_in_compiler(op, args, kwargs)
@@ -83,19 +85,19 @@ class DeferredLogits(Deferred):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         if self.cell is not None:
             with no_dispatch_modes():
-                self.inner = self.ordinary()
-        return ["inner"], None
+                self.made = self.ordinary()
+        return ["made"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: Any, _: Any, size: Any, stride: Any) -> Tensor:
-        return _around(parts["inner"])
+        return _around(parts["made"])
 
     # Each of these reads a tensor's memory with no operator.
-    def _made(self) -> Tensor:
+    def _leaf(self) -> Tensor:
         return self.ordinary().requires_grad_(self.requires_grad)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._made().numpy(force=force)
+        return self._leaf().numpy(force=force)
 
     def tolist(self) -> Any:
         return self.ordinary().tolist()
@@ -112,16 +114,16 @@ class DeferredLogits(Deferred):
         return self.ordinary().storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._made().__dlpack__(*args, **kwargs)
+        return self._leaf().__dlpack__(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._made().__reduce_ex__(protocol)
+        return self._leaf().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return (self._made() if self.is_leaf else self.clone()).__deepcopy__(memo)
+        return (self._leaf() if self.is_leaf else self.clone()).__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return repr(self._made())
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._leaf())
 
 
 def _view(memory: Tensor, like: Tensor) -> Tensor:
@@ -144,12 +146,12 @@ def _run_plainly(
 
 def _around(inner: Tensor) -> DeferredLogits:
     tensor: DeferredLogits = DeferredLogits.shaped_like(inner, inner.device)
-    tensor.cell, tensor.inner = None, inner
+    tensor.cell, tensor.made = None, inner
     return tensor
 
 
 def _run_in_compiler(op: Operator, args: Any, kwargs: Any) -> Any:
-    inner_args, inner_kwargs = tree_map_only(DeferredLogits, attrgetter("inner"), (args, kwargs))
+    inner_args, inner_kwargs = tree_map_only(DeferredLogits, attrgetter("made"), (args, kwargs))
     result = op.func(*inner_args, **inner_kwargs)
     return (
         args[0] if op.in_place else tree_map_only(Tensor, _around, result) if op.is_view else result

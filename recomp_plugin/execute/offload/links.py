@@ -120,7 +120,7 @@ class FolderLink:
         self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._stream = device.copy_stream()
-        self._staging = self._stream and _pinned(self._stream, _CHUNK, 0)
+        self._staging = None if self._stream is None else _pinned(self._stream, _CHUNK, 0)
         self._thread = ThreadPoolExecutor(1, COPY_THREAD)
         self._thread.submit(int).result()  # A thread that starts later would be the user's.
         self._bytes, self._seconds = 0, 0.0
