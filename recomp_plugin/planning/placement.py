@@ -40,6 +40,5 @@ class LossHead(enum.Enum):
 
 
 # The ways under which an allocation exists.
-PLAIN = frozenset({LossHead.WHOLE, LossHead.BLOCKS})
-RESIDENT, NEVER_MADE = frozenset({LossHead.RESIDENT}), frozenset({LossHead.NEVER_MADE})
-DEFERRED = RESIDENT | NEVER_MADE
+WHOLE, BLOCKS, RESIDENT, NEVER_MADE = (frozenset({way}) for way in LossHead)
+PLAIN, DEFERRED = WHOLE | BLOCKS, RESIDENT | NEVER_MADE

@@ -227,7 +227,7 @@ class Planner:
         preferred = self.fit_loss_head(self._preferred, costs, limits, ways)
         searches = bool(self.layers) and (self.options.rules.searches or self.options.offloads)
         # On an accelerator, a few cheap spans can take less time than a second softmax.
-        is_dear = preferred.loss_head is LossHead.RESIDENT and preferred.loss_seconds > 0
+        is_dear = preferred.loss_seconds > 0
         if not searches or (preferred.fits and not (is_dear and self._is_timed(costs))):
             return preferred
         # A small loss head frees less than the same time spent on spans would.

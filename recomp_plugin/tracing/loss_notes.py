@@ -81,9 +81,9 @@ class LossNotes:
         trace.loss_costs[cost] = ways
         self._timings.note_work(cost, Work(moved, flops, dtype, 0.0))
 
-    def offer_deferring(self) -> None:
+    def offer(self, ways: Ways) -> None:
         if self._ledger is not None:
-            self._ledger.trace.loss_heads |= DEFERRED
+            self._ledger.trace.loss_heads |= ways
 
     def note_way(self, way: LossHead) -> None:
         """What the allocator has shown under another way says nothing of this one."""

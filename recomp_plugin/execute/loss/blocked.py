@@ -18,9 +18,9 @@ from recomp_plugin._torch.autograd import innermost_hooks, pass_keeps_graph
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_forward_mode, under_functorch, unrecorded
 from recomp_plugin._torch.operators import aten, log_softmax, log_softmax_backward
-from recomp_plugin._torch.tensors import has_own_dispatch, is_batched
+from recomp_plugin._torch.tensors import Deferred, has_own_dispatch, is_batched
 from recomp_plugin.execute.loss.rows import block_rows
-from recomp_plugin.planning.placement import DEFERRED, LossHead
+from recomp_plugin.planning.placement import BLOCKS, DEFERRED, WHOLE
 from recomp_plugin.tape.storage import is_plain
 
 
@@ -39,8 +39,8 @@ class BlockedCrossEntropy(torch.autograd.Function):
         # For the tracer: backward holds two gradients, of the whole or of one block.
         rows, row_bytes = len(logits), logits.shape[1] * logits.itemsize
         ctx.loss_head_workspace = {
-            frozenset({LossHead.WHOLE}): (2 * rows * row_bytes, tuple(logits.shape)),
-            DEFERRED | {LossHead.BLOCKS}: (2 * min(rows, block_rows(rows)) * row_bytes, ()),
+            WHOLE: (2 * rows * row_bytes, tuple(logits.shape)),
+            DEFERRED | BLOCKS: (2 * min(rows, block_rows(rows)) * row_bytes, ()),
         }
         return loss, log_p
 
@@ -76,6 +76,7 @@ class BlockedCrossEntropy(torch.autograd.Function):
 
 def _suits(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> bool:
     tensors = [logits, target] if weight is None else [logits, target, weight]
+    tensors = tensors[isinstance(logits, Deferred) :]
     return (
         not smoothing
         and logits.requires_grad
@@ -108,10 +109,20 @@ def cross_entropy(
         if not input.is_cpu:  # There the cast comes between the two halves.
             return original(input, *rest, label_smoothing)
         input = input.float()
-    if _suits(input, target, weight, label_smoothing) and input.nbytes >= least_bytes:
-        loss: Tensor = BlockedCrossEntropy.apply(input, *rest)[0]
-        return loss
-    return original(input, *rest, label_smoothing)
+    if not _suits(input, target, weight, label_smoothing):
+        return original(input, *rest, label_smoothing)
+    if isinstance(input, Deferred):  # A trace is told what blocks would have taken.
+        head = input.cell.head
+        head.notes.offer(BLOCKS)
+        try:
+            head.in_cross_entropy = True
+            return original(input, *rest)
+        finally:
+            head.in_cross_entropy = False
+    if input.nbytes < least_bytes:
+        return original(input, *rest)
+    loss: Tensor = BlockedCrossEntropy.apply(input, *rest)[0]
+    return loss
 
 
 def _autocasts(tensor: Tensor) -> bool:

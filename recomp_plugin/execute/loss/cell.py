@@ -14,20 +14,24 @@ from torch import Tensor
 from recomp_plugin.execute.loss.head import Head
 from recomp_plugin.execute.loss.projection import Projection
 from recomp_plugin.execute.loss.rows import Node, Pass, Stored
-from recomp_plugin.planning.placement import DEFERRED, NEVER_MADE, PLAIN, RESIDENT
+from recomp_plugin.planning.placement import BLOCKS, DEFERRED, NEVER_MADE, RESIDENT, WHOLE
 
 
 class Cell:
-    def __init__(self, head: Head, content: Node | Tensor, shape: tuple[int, ...] = ()) -> None:
-        """``content`` is a tensor once it is an ordinary one, with nothing deferred."""
+    def __init__(
+        self, head: Head, node: Node, shape: tuple[int, ...], in_blocks: object = None
+    ) -> None:
+        """``in_blocks`` is the entry in a trace that it shares under ``LossHead.BLOCKS``."""
         self.head = head
-        self.content = content
+        # A tensor once it is an ordinary one, with nothing deferred.
+        self.content: Node | Tensor = node
+        # Whether it belongs to a cross-entropy that ``blocked`` could have taken.
+        self.is_blockable = head.in_cross_entropy
         # For a projection's gradient, what its backward is about to ask for: see ``gradients``.
         self.answers: dict[str, Any] = {}
-        self.note: Any = None
-        if isinstance(content, Node):
-            self.note = head.notes.hold(content.rows * content.row_bytes, shape, PLAIN)
-            head.cells.add(self)
+        size, hold = node.rows * node.row_bytes, head.notes.hold
+        self.notes = hold(size, shape, WHOLE), in_blocks or hold(size, shape, BLOCKS)
+        head.cells.add(self)
 
     def read(self) -> Tensor:
         """Its memory, which the caller neither writes nor keeps."""
@@ -50,7 +54,7 @@ class Cell:
         data = self.read()
         if isinstance(self.content, Node):
             self.content = data = data.clone() if self.content.readers else data
-            self.note = None
+            self.notes = None, None
             self.head.notes.adopt(data)
         return data
 
@@ -61,7 +65,9 @@ class Cell:
         return sum(source.held_bytes() for source in self.content.sources)
 
 
-def begin_pass(head: Head, node: Node, least_rows: int = 0, beside: int = 0) -> Pass:
+def begin_pass(
+    head: Head, node: Node, least_rows: int = 0, beside: int = 0, is_gradient: bool = False
+) -> Pass:
     """``beside`` is the bytes of results that no trace knows of yet."""
     for source in node.sources:
         if isinstance(source, Projection):
@@ -69,6 +75,6 @@ def begin_pass(head: Head, node: Node, least_rows: int = 0, beside: int = 0) -> 
             source.note_pass()
     walk = Pass(node, least_rows)
     if head.notes.is_tracing:
-        head.notes.passing(beside + walk.workspace(is_resident=True), RESIDENT)
-        head.notes.passing(beside + walk.workspace(is_resident=False), NEVER_MADE)
+        head.notes.passing(beside + walk.workspace(True, is_written=True), RESIDENT)
+        head.notes.passing(beside + walk.workspace(False, is_written=not is_gradient), NEVER_MADE)
     return walk

@@ -76,7 +76,7 @@ def _multiply_or_write(cell: Cell, projection: Projection, wanted: list[str]) ->
     is_widened = _WEIGHT in wanted and wide is not weight.dtype
     sums = notes.hold(2 * weight.numel() * wide.itemsize * is_widened, (), NEVER_MADE)
     assert isinstance(cell.content, Map | Placed)
-    walk = begin_pass(head, cell.content)
+    walk = begin_pass(head, cell.content, is_gradient=True)
     del sums
     note = projection.take_note(walk)
     if head.way is LossHead.NEVER_MADE and projection.data is None:

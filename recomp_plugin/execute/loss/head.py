@@ -19,5 +19,6 @@ class Head:
         self.notes = notes
         # Once its step is over, any use of a deferred tensor makes it.
         self.is_open = True
+        self.in_cross_entropy = False
         self.projections: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cells: weakref.WeakSet[Any] = weakref.WeakSet()

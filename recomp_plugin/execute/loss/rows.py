@@ -70,6 +70,9 @@ class Node:
         """``parts`` are the rows that ``needs`` listed."""
         raise NotImplementedError
 
+    def write(self, start: int, stop: int, parts: Iterator[Tensor], target: Tensor) -> None:
+        target.copy_(self.compute(start, stop, parts))
+
     def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
         """The bytes that ``compute`` allocates: for its result, and for a moment."""
         raise NotImplementedError
@@ -161,11 +164,22 @@ class Map(Node):
         self._call, self._operands = call, operands
         self._scratch_bytes = -(-scratch_bytes // rows)
         self._adds_columns = adds_columns
+        # If it is set, this takes a target and then the operands, and spares a copy.
+        self.call_into: Callable[..., Any] | None = None
 
     def needs(self, start: int, stop: int) -> list[Rows]:
         return [rows for view in self._views for rows in view.needs(start, stop)]
 
     def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Any:
+        return self._call(*self._given(start, stop, parts))
+
+    def write(self, start: int, stop: int, parts: Iterator[Tensor], target: Tensor) -> None:
+        if self.call_into is None:
+            super().write(start, stop, parts, target)
+        else:
+            self.call_into(target, *self._given(start, stop, parts))
+
+    def _given(self, start: int, stop: int, parts: Iterator[Tensor]) -> list[Any]:
         given = []
         for operand in self._operands:
             if isinstance(operand, View):
@@ -175,7 +189,7 @@ class Map(Node):
             elif isinstance(operand, PerRow):
                 operand = operand.tensor[start:stop]
             given.append(operand)
-        return self._call(*given)
+        return given
 
     def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
         scratch = self._scratch_bytes
@@ -258,9 +272,8 @@ class Pass:
             yield slice(last.start, last.stop), _run(program)
 
     def into(self, result: Tensor) -> Tensor:
-        for rows, block in self:
-            result[rows] = block
-            del block
+        for program in self._programs:
+            _run(program, result)
         return result
 
     def can_overwrite(self, source: Node) -> bool:
@@ -271,13 +284,16 @@ class Pass:
             for rows, _, _ in program
         )
 
-    def workspace(self, is_resident: bool) -> int:
-        """The most bytes that it holds. ``is_resident`` if the projections are in memory."""
+    def workspace(self, is_resident: bool, is_written: bool) -> int:
+        """The most bytes that it holds. ``is_resident`` if the projections are in memory, and
+        ``is_written`` if it goes ``into`` a tensor."""
         most = 0
         for program in self._programs:
             held: dict[Rows, int] = {}
             for rows, _, frees in program:
                 held[rows], scratch = rows.node.takes(rows.start, rows.stop, is_resident)
+                if is_written and rows.node is self.node and getattr(self.node, "call_into", None):
+                    held[rows] = 0
                 most = max(most, sum(held.values()) + scratch)
                 for gone in frees:
                     del held[gone]
@@ -307,10 +323,14 @@ def _visit(rows: Rows, order: dict[Rows, list[Rows]]) -> None:
         order[rows] = needs
 
 
-def _run(program: _Program) -> Any:
+def _run(program: _Program, result: Tensor | None = None) -> Any:
     held: dict[Rows, Any] = {}
-    for rows, needs, frees in program:
+    for rows, needs, frees in program[:-1]:
         held[rows] = rows.node.compute(rows.start, rows.stop, map(held.__getitem__, needs))
         for gone in frees:
             del held[gone]
-    return held[rows]
+    (node, start, stop), needs, _ = program[-1]
+    parts = map(held.__getitem__, needs)
+    if result is None:
+        return node.compute(start, stop, parts)
+    return node.write(start, stop, parts, result[start:stop])

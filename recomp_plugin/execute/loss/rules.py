@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.autograd import current_pass
+from recomp_plugin._torch.autograd import current_pass, pass_keeps_graph
 from recomp_plugin._torch.modes import no_dispatch_modes
 from recomp_plugin._torch.operators import aten, find
 from recomp_plugin._torch.tensors import Deferred, tensors_in, tree_map_only
 from recomp_plugin.execute.loss.cell import Cell, begin_pass
 from recomp_plugin.execute.loss.head import Head
-from recomp_plugin.execute.loss.rows import Map, Node, PerRow, Placed, Runs, View
-from recomp_plugin.planning.placement import DEFERRED, PLAIN
+from recomp_plugin.execute.loss.rows import Map, Node, PerRow, Placed, Runs, View, block_rows
+from recomp_plugin.planning.placement import BLOCKS, DEFERRED, PLAIN
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import blank_layout, is_plain, layout_of
 
@@ -116,7 +116,18 @@ def _deferred(call: Call, like: Tensor, node: Node) -> Tensor:
         result = torch.empty(like.shape, dtype=like.dtype, device=call.head.torch_device)
         begin_pass(call.head, node, beside=result.nbytes).into(result.view(node.rows, -1))
         return result
-    return call.wrap(Cell(call.head, node, tuple(like.shape)), like)
+    return call.wrap(Cell(call.head, node, tuple(like.shape), _shared_in_blocks(call, node)), like)
+
+
+def _shared_in_blocks(call: Call, node: Node) -> object:
+    """``blocked`` writes both of cross-entropy's gradients over its log-probabilities."""
+    if call.op.base not in ("nll_loss_backward", "_log_softmax_backward_data"):
+        return None
+    log_p = call.args[1]
+    if not (isinstance(log_p, Deferred) and log_p.cell.is_blockable) or pass_keeps_graph():
+        return None
+    call.head.notes.passing(2 * min(node.rows, block_rows(node.rows)) * node.row_bytes, BLOCKS)
+    return log_p.cell.notes[1]
 
 
 def _operands(call: Call, like: Tensor, takes_gradients: bool) -> list[Any] | None:
@@ -164,6 +175,8 @@ def _pointwise(call: Call, like: Tensor, scratch: int) -> Any:
     if operands is None or not like.is_floating_point():
         return None
     node = Map(like, _rows(like), partial(func, **call.kwargs), operands, scratch)
+    if op.base in ("_to_copy", "clone"):
+        node.call_into = Tensor.copy_
     if op.writes:
         call.args[0].cell.content = node
         return call.args[0]
@@ -185,12 +198,15 @@ def _softmax(call: Call, like: Tensor, scratch: int, dim_at: int) -> Any:
         return None  # These kernels do not broadcast.
     operands[dim_at] = 1
     node = Map(like, _rows(like), call.op.func, operands, scratch, adds_columns=True)
+    kernel = call.op.func.overloadpacket.out
+    name = "grad_input" if call.op.base == "_softmax_backward_data" else "out"
+    node.call_into = lambda target, *given: kernel(*given, **{name: target})
     return _deferred(call, like, node)
 
 
 def note_loss(source: Any) -> None:
     """A loss takes ``source`` in blocks, so that deferring it has been worth while."""
-    source.cell.head.notes.offer_deferring()
+    source.cell.head.notes.offer(DEFERRED)
     for node in source.cell.content.sources:
         node.has_loss = True
 

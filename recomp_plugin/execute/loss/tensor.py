@@ -39,6 +39,8 @@ class DeferredLogits(Deferred):
 
     def ordinary(self) -> Tensor:
         """The same memory as an ordinary tensor, with no graph."""
+        if self.cell is None:
+            return self.made
         with kernels_only():
             return _view(self.cell.hand_over(), self)
 
@@ -83,9 +85,8 @@ class DeferredLogits(Deferred):
 
     # With these two the compiler sees through it, and makes the graph that it would make without.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if self.cell is not None:
-            with no_dispatch_modes():
-                self.made = self.ordinary()
+        with no_dispatch_modes():
+            self.made = self.ordinary()
         return ["made"], None
 
     @staticmethod
@@ -94,7 +95,7 @@ class DeferredLogits(Deferred):
 
     # Each of these reads a tensor's memory with no operator.
     def _leaf(self) -> Tensor:
-        return self.ordinary().requires_grad_(self.requires_grad)
+        return self.ordinary().detach().requires_grad_(self.requires_grad)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._leaf().numpy(force=force)

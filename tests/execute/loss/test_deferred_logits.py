@@ -72,6 +72,7 @@ LOSSES = {
     "log_softmax": lambda z: preference(picked(z[:, :-1].log_softmax(-1), BATCH[:, 1:])),
     "logsumexp": lambda z: preference(picked(z / 0.9) - (z / 0.9).logsumexp(-1)),
     "entropy": with_entropy,
+    "softmax": lambda z: picked(z.softmax(-1)).log().mean(),
     "row by row": row_by_row,
 }
 
@@ -116,6 +117,14 @@ def test_the_logits_are_never_made(name):
     plain, steps, plan = run(model, lambda: LOSSES[name](model(BATCH)), 0.55, exact=False)
     assert plan["loss_head"] == "never_made"
     assert max(worst_error(step, plain) for step in steps) < 1e-5
+
+
+def test_with_room_for_two_copies_no_softmax_is_taken_twice():
+    model = small_model()
+    plain, steps, plan = run(model, lambda: model(BATCH, BATCH), 2.4)
+    assert all(step.equals(plain) for step in steps)
+    assert plan["loss_head"] == "blocks" and not plan["replayed_flops"]
+    assert plan["activation_peak_bytes"] == pytest.approx(steps[-1].peak, rel=0.02)
 
 
 @pytest.mark.parametrize("share", [1.5, 2.5])

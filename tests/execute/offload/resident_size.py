@@ -8,9 +8,6 @@ import resource
 import signal
 import sys
 from contextlib import nullcontext
-from pathlib import Path
-
-sys.path[:0] = [str(Path(__file__).parents[2]), str(Path(__file__).parents[3])]
 
 import psutil
 from support import GPT, checkpointed, tokens
@@ -24,7 +21,7 @@ def main(budget=None, folder=None, kill=False):
     if budget:
         attach(model, activation_budget=budget, offload=folder, engine="native")
     with context:
-        small, batch = tokens(2, 8), tokens(512, 64)
+        small, batch = tokens(2, 8), tokens(128, 64)
         model(small, small).backward()
         before = psutil.Process().memory_info().rss
         for _ in range(2):

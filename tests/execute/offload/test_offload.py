@@ -22,6 +22,8 @@ from recomp_plugin.execute.offload.space import Space
 
 pytestmark = pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 HERE = Path(__file__).parent
+SCRIPT = [sys.executable, HERE / "resident_size.py"]
+PATHS = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[1:3]))}
 OFFLOADED = "recompute/offloaded_mib"
 
 
@@ -49,8 +51,8 @@ def test_a_thin_model_fits_far_below_full_checkpointing(engine, tmp_path):
 @pytest.mark.slow
 def test_the_process_itself_is_smaller(tmp_path):
     def growth(*arguments):
-        command = [sys.executable, HERE / "resident_size.py", *map(str, arguments)]
-        return int(subprocess.check_output(command, text=True).split()[-1])
+        command = [*SCRIPT, *map(str, arguments)]
+        return int(subprocess.check_output(command, text=True, env=PATHS).split()[-1])
 
     full = growth()
     assert growth(int(0.3 * full), tmp_path) < 0.4 * full
@@ -161,8 +163,8 @@ def test_the_file_is_private_has_no_name_and_keeps_to_its_limit(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_process_leaves_nothing(tmp_path):
-    command = [sys.executable, HERE / "resident_size.py", "1GB", tmp_path, "kill"]
-    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    command = [*SCRIPT, "1GB", tmp_path, "kill"]
+    assert subprocess.run(command, check=False, env=PATHS).returncode == -signal.SIGKILL
     assert not os.listdir(tmp_path)
 
 
