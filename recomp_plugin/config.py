@@ -31,6 +31,7 @@ class Options:
     exact: bool = True
     offload: str | os.PathLike[str] | None = None
     offload_limit: int | float | str | None = None
+    replayable: str | type | Iterable[str | type] | None = None
 
     def __post_init__(self) -> None:
         for option, accepted in (("policy", tuple(POLICIES)), ("cost", COSTS), ("engine", ENGINES)):
@@ -50,6 +51,8 @@ class Options:
         if not isinstance(self.exact, bool):
             raise ConfigError(f"exact={self.exact!r} is not accepted. Give True or False.")
         self._check_offload()
+        if self.replayable is not None:
+            object.__setattr__(self, "replayable", _vouched(self.replayable))
 
     def _check_offload(self) -> None:
         if self.size("offload_limit") and self.offload is None:
@@ -63,6 +66,12 @@ class Options:
                 f"policy='{self.policy}' drops the layer inputs that offload would move. Use "
                 "policy='selective' or 'full' with offload."
             )
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Options:
+        """From the ``locals()`` of a function that spells the options out, and takes ``unknown``."""
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        return cls.from_keywords(given | arguments["unknown"])
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
@@ -101,6 +110,11 @@ class Options:
         """The classes and name patterns of ``layers``; empty when layers are to be found."""
         return () if self.layers is None else _selectors(self.layers)
 
+    @property
+    def vouched(self) -> tuple[str | type, ...]:
+        """The classes and names of ``replayable``."""
+        return () if self.replayable is None else _vouched(self.replayable)
+
     def under(self, policy: str) -> Options:
         """The same options as far as they go with another policy."""
         if POLICIES[policy].has_segments:
@@ -117,9 +131,25 @@ def _list(names: Iterable[str]) -> str:
     return ", ".join(names)
 
 
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    single = isinstance(given, str | type) or not isinstance(given, Iterable)
+    return (given,) if single else tuple(given)
+
+
+def _vouched(replayable: Any) -> tuple[str | type, ...]:
+    found = _as_tuple(replayable)
+    for item in found:
+        is_function = isinstance(item, type) and hasattr(item, "backward")
+        if not is_function and not (isinstance(item, str) and item):
+            raise ConfigError(
+                f"replayable={item!r} is not accepted. Give autograd.Function classes, or names "
+                "such as 'my_package', 'my_package.ops.MyFunction' or 'my_ops::my_operator'."
+            )
+    return found
+
+
 def _selectors(layers: Any) -> tuple[str | type, ...]:
-    single = isinstance(layers, str | type) or not isinstance(layers, Iterable)
-    found = (layers,) if single else tuple(layers)
+    found = _as_tuple(layers)
     if not found or not all(isinstance(item, str | type) and item != "" for item in found):
         shown = ", ".join(sorted({type(item).__name__ for item in found})) or "nothing"
         raise ConfigError(

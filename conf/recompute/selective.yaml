@@ -10,3 +10,4 @@ engine: auto             # native once it is compiled; native waits for that, py
 exact: true              # false lets a budget go lower, with gradients equal up to rounding
 offload: null            # where activations may wait for backward: host, or a folder
 offload_limit: null      # the most that waits there; null is half of what is free
+replayable: null         # names of packages, custom functions or operators that are safe to call again

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,7 +23,18 @@ def attach(
     accelerator: Any = None,
     *,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
-    **options: Any,
+    policy: str = "selective",
+    memory_budget: int | float | str | None = None,
+    activation_budget: int | float | str | None = None,
+    max_rho: float = 50,
+    cost: str = "time",
+    layers: str | type | Sequence[str | type] | None = None,
+    engine: str = "auto",
+    exact: bool = True,
+    offload: str | Path | None = None,
+    offload_limit: int | float | str | None = None,
+    replayable: str | type | Sequence[str | type] | None = None,
+    **unknown: Any,
 ) -> Handle:
     """Recompute cheap activations of ``model`` in backward, and return the handle.
 
@@ -31,9 +43,10 @@ def attach(
             list of models, which then share one budget.
         accelerator: An ``Accelerator`` or a ``Fabric``, whose trackers or loggers get the metrics.
         optimizer: Lets optimizer state count before it exists. An ``Accelerator`` knows its own.
-        **options: See ``Options``.
+
+    The other keywords are those of ``Options``.
     """
-    settings = Options.from_keywords(options)
+    settings = Options.from_arguments(locals())
     named = [] if optimizer is None else unwrap_optimizers(optimizer)
     if isinstance(model, list | tuple):
         model = Models([_inside_fabric(member) for member in model])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch
@@ -28,8 +29,23 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
     plan again in its first step.
     """
 
-    def __init__(self, policy: str = "selective", **options: Any) -> None:
-        self.options = Options.from_keywords({"policy": policy, **options})
+    def __init__(
+        self,
+        policy: str = "selective",
+        *,
+        memory_budget: int | float | str | None = None,
+        activation_budget: int | float | str | None = None,
+        max_rho: float = 50,
+        cost: str = "time",
+        layers: str | type | Sequence[str | type] | None = None,
+        engine: str = "auto",
+        exact: bool = True,
+        offload: str | Path | None = None,
+        offload_limit: int | float | str | None = None,
+        replayable: str | type | Sequence[str | type] | None = None,
+        **unknown: Any,
+    ) -> None:
+        self.options = Options.from_arguments(locals())
         self._handle: Handle | None = None
         self._stand_in: StandIn | None = None
         self._unlogged: dict[str, float] = {}

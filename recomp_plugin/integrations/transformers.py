@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,8 +31,23 @@ class SelectiveRecomputeCallback(TrainerCallback):
     It takes the keywords of ``Options``, and puts nothing in checkpoints.
     """
 
-    def __init__(self, policy: str = "selective", **options: Any) -> None:
-        self.options = Options.from_keywords({"policy": policy, **options})
+    def __init__(
+        self,
+        policy: str = "selective",
+        *,
+        memory_budget: int | float | str | None = None,
+        activation_budget: int | float | str | None = None,
+        max_rho: float = 50,
+        cost: str = "time",
+        layers: str | type | Sequence[str | type] | None = None,
+        engine: str = "auto",
+        exact: bool = True,
+        offload: str | Path | None = None,
+        offload_limit: int | float | str | None = None,
+        replayable: str | type | Sequence[str | type] | None = None,
+        **unknown: Any,
+    ) -> None:
+        self.options = Options.from_arguments(locals())
         self._handle: Handle | None = None
         self._stand_ins: list[StandIn] = []
 

@@ -52,6 +52,8 @@ class Parallelism:
             s for s in self._strategies if s.inspect(self._outermost, modules, self._layers)
         ]
         self.regathers_weights = any(strategy.regathers_weights for strategy in self._used)
+        self.after_layer = next(filter(None, (each.after_layer for each in self._used)), None)
+        self.allows_checkpoints = all(strategy.allows_checkpoints for strategy in self._used)
         self.pins_gradients = any(strategy.pins_gradients() for strategy in self._used)
         together = self._every_rank or bool(self._used)
         self.agrees = together and self._options.has_budget and agreement.has_other_ranks()

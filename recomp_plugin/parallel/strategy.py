@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.patching import PatchGroup
 from recomp_plugin.config import Options
 from recomp_plugin.devices import Device
+from recomp_plugin.tape.tape import Tape
 
 
 class Strategy:
@@ -21,6 +22,11 @@ class Strategy:
     patches: PatchGroup | None = None
     # Whether it frees gathered weights and fills them again.
     regathers_weights = False
+    # If it is set, every save and anchor can be parked, and this is called after every layer with
+    # the step's tape, the layer and its output.
+    after_layer: Callable[[Tape, nn.Module, Any], None] | None = None
+    # Whether ranks may differ in which layers they run again as a whole.
+    allows_checkpoints = True
 
     def __init__(self, options: Options) -> None:
         self.options = options

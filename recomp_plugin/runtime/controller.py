@@ -187,6 +187,7 @@ class Controller:
             statics.communication,
             self._link,
             math.inf if self.options.exact else limits.for_activations(signature.size),
+            self._parallel.after_layer,
         )
         plan = self._first_plans[traces]
         context = StepContext(

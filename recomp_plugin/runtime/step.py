@@ -14,6 +14,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter
@@ -67,6 +69,8 @@ class Equipment(NamedTuple):
     link: Link | None
     # Above these activations, an unplanned step's logits are never made; infinite if it is exact.
     inexact_above: float
+    # A parallel strategy's work after each layer.
+    after_layer: Callable[[Tape, nn.Module, Any], None] | None
 
 
 class Step:
@@ -97,6 +101,8 @@ class Step:
         self._reaches_loss = True
         self._link, self._inexact_above = equipment.link, equipment.inexact_above
         self._offloader: Offloader | None = None
+        self._after_layer = equipment.after_layer
+        self.tape.offloads = self._after_layer is not None
         # Whether it is unknown where memory will peak.
         self._is_unsure = self._samples = True
         self._forward_waits_for_host = True
@@ -221,6 +227,8 @@ class Step:
         if self._offloader is not None:
             count = ALL if planned is None or program is plan.leanest else planned.offloads
             self._offloader.after_layer(output, count)
+        if self._after_layer is not None:
+            self._after_layer(self.tape, wrapper.module, output)
         if self._loss.defers:
             self._loss.leave_layer()
         if checks_lag:
