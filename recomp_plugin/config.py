@@ -69,7 +69,7 @@ class Options:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Options:
-        """From the ``locals()`` of a function that spells the options out, and takes ``unknown``."""
+        """From the ``locals()`` of a function that spells them out, and takes ``unknown``."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         return cls.from_keywords(given | arguments["unknown"])
 

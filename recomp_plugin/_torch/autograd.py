@@ -29,6 +29,11 @@ push_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 
+def takes_context(function: Any) -> bool:
+    """Whether a custom function's ``forward`` does, rather than its ``setup_context``."""
+    return function.setup_context is torch.autograd.Function.setup_context
+
+
 def graph_is_retained() -> bool:
     """Whether saved tensors will be read again by a later pass, with no new graph holding them."""
     return pass_keeps_graph() and not torch.is_grad_enabled()

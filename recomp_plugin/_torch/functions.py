@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -28,13 +28,19 @@ def _listener_for(function: Any) -> LayerListener | None:
     return None if function.__module__.startswith(_TRUSTED) else current.layer
 
 
+def _guard(listener: LayerListener, function: Any, given: list[Any]) -> Any:
+    return nullcontext() if listener.knows(function) else listener.in_function(function, given)
+
+
 def apply(_: Any) -> Any:
     def noticed(cls: Any, *args: Any, **kwargs: Any) -> Any:
         original, listener = super(_module._SingleLevelFunction, cls).apply, _listener_for(cls)
         if listener is None:
             return original(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
-        with listener.in_function(tensors), listener.keeping_identities(cls, tensors) as nodes:
+        if listener.knows(cls):
+            _enclose_next_forward(cls)
+        with _guard(listener, cls, tensors), listener.keeping_identities(cls, tensors) as nodes:
             result = original(*args, **kwargs)
             nodes += {tensor.grad_fn for tensor in tensors_in(result)}
         return result
@@ -64,7 +70,9 @@ def _enclose_next_forward(function: Any) -> None:
         if listener is None:
             return original(*args, **kwargs)
         listener.end_saving()
-        with listener.in_function(tensors_in((args, kwargs))):
+        if listener.knows(function):
+            return listener.run_known(function, original, args, kwargs)
+        with listener.in_function(function, tensors_in((args, kwargs))):
             return original(*args, **kwargs)
 
     function.forward = staticmethod(never_compile(forward, callees=False))
@@ -81,7 +89,7 @@ class _Saving(tuple[Any, ...]):
         if listener is not None:
             listener.end_saving()
             tensors, stack = tensors_in(tuple(self)), ExitStack()
-            stack.enter_context(listener.in_function([]))
+            stack.enter_context(_guard(listener, self.function, []))
             nodes = stack.enter_context(listener.keeping_identities(self.function, tensors))
             nodes.append(self.context())
             listener.hold_while_saving(stack, len(tensors))

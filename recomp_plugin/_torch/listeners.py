@@ -15,7 +15,13 @@ from recomp_plugin._torch.autograd import BackwardPass
 class LayerListener(Protocol):
     """The layer that this thread is recording. ``tape.foreign_code`` says what each call means."""
 
-    def in_function(self, given: list[Tensor]) -> AbstractContextManager[None]: ...
+    def in_function(self, function: Any, given: list[Tensor]) -> AbstractContextManager[None]: ...
+
+    def knows(self, function: Any) -> bool: ...
+
+    def run_known(
+        self, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any: ...
 
     def keeping_identities(
         self, function: Any, tensors: list[Tensor]

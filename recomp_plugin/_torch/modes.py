@@ -34,6 +34,7 @@ no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
 no_function_subclasses = _C.DisableTorchFunctionSubclass
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+excluded_keys: Callable[[], Any] = _C._dispatch_tls_local_exclude_set
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 
@@ -159,6 +160,14 @@ def kernels_only() -> Iterator[None]:
     """Operators go past autograd, autocast and this package's modes, and make ordinary tensors."""
     # The first of these switches autograd on, so it must come first.
     with torch.inference_mode(False), below_autograd(), no_function_modes(), unrecorded():
+        yield
+
+
+@contextmanager
+def above_modes(excluded: Any) -> Iterator[None]:
+    """Inside a kernel, dispatch as the code did that had these ``excluded_keys``."""
+    included = _C._dispatch_tls_local_include_set()
+    with _C._ForceDispatchKeyGuard(included, excluded), _C._EnableTorchFunction():
         yield
 
 

@@ -14,6 +14,7 @@ Named = list[tuple[str, nn.Module]]
 children_of: Callable[[nn.Module], Mapping[str, nn.Module | None]] = attrgetter("_modules")
 
 COMPILED_CHILD = "_orig_mod"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 FABRIC_CHILD = "_forward_module"
 # What DDP, torch.compile, Fabric and torch's checkpoint wrapper add to a module's name.
 WRAPPER_CHILDREN = ("module", COMPILED_CHILD, FABRIC_CHILD, "_checkpoint_wrapped_module")

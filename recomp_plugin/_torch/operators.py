@@ -61,6 +61,11 @@ def bound(func: Any) -> Callable[..., Any]:
     return call
 
 
+def call_cpu_kernel(func: Any, args: Any, kwargs: Any) -> Any:
+    """Past every mode, which then sees the operators that the kernel calls."""
+    return func.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), *args, **kwargs)
+
+
 def has_kernel(func: Any, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
 

@@ -36,7 +36,7 @@ from recomp_plugin.execute.calibration import COLD, seconds_per_call
 from recomp_plugin.execute.executor import LayerCall
 from recomp_plugin.execute.python import PythonEngine, protect_open_tapes
 from recomp_plugin.planning.placement import RECOMPUTE
-from recomp_plugin.planning.program import Action, LayerProgram
+from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.rebuild import rebuild_program
 from recomp_plugin.planning.step_plan import StepResult
 from recomp_plugin.tape.foreign_code import ForeignCodeGuard
@@ -79,6 +79,7 @@ class NativeEngine:
         if tape.native is None:
             device = tape.device.torch_device
             tape.native = extension.Tape(device, tape.watcher, tape.offloads)
+            tape.native.ask_of_operators(tape.hazards.kernels.has_operator)
             for identity in tape.hazards.unrepeatable:
                 tape.native.keep_off_path(identity)
             for reference in tape.exposed.values():
@@ -93,7 +94,11 @@ class NativeEngine:
         layer.tape, layer.recorder, layer.extension = tape, recorder, extension
         try:
             layer.below = innermost_hooks(True)
-            push_hooks(extension.pack, extension.unpack)
+            if program is CHECKPOINTED:
+                layer.hooks = Hooks(extension.pack, extension.unpack, layer.below, is_on=False)
+                layer.hooks.close()
+            else:
+                push_hooks(extension.pack, extension.unpack)
             current.layer = layer
             recorder.start()
             called = time.perf_counter()
@@ -163,6 +168,12 @@ class _NativeLayer(ForeignCodeGuard):
     def set_function_depth(self, depth: int) -> None:
         self.function_depth = depth
         self.recorder.set_function_depth(depth)
+
+    def expect_writable_saves(self) -> None:
+        self.recorder.expect_writable_saves()
+
+    def is_in_pure_operator(self) -> bool:
+        return bool(self.recorder.is_in_pure_operator())
 
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:

@@ -72,7 +72,15 @@ def attach(
         return list_named() or unwrap_optimizers(getattr(accelerator, "_optimizers", []))
 
     holds = getattr(accelerator, "gradient_accumulation_steps", 1) > 1
-    return Handle(model, settings, optimizers, every_rank=ranks > 1, holds_gradients=holds, log=log)
+    return Handle(
+        model,
+        settings,
+        optimizers,
+        every_rank=ranks > 1,
+        holds_gradients=holds,
+        log=log,
+        is_last=lambda: getattr(accelerator, "sync_gradients", True),
+    )
 
 
 def _inside_fabric(model: Any) -> Any:

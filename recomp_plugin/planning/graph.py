@@ -20,13 +20,15 @@ from numpy.typing import NDArray
 
 from recomp_plugin.planning.attention import find_attention
 from recomp_plugin.planning.placement import RECOMPUTE, Placement
-from recomp_plugin.planning.program import Action, LayerProgram
+from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Floats, Kind, Origin, Trace, TracedCall
 
 Ints = NDArray[np.intp]
 # The operators that a plan replays in one layer. Their results are dropped; all else is kept.
 Choice = frozenset[int]
 NOTHING: Choice = frozenset()
+# No operator is recorded, and the whole layer runs again under torch's checkpoint.
+CHECKPOINT: Choice = frozenset({-1})
 LAYER_OUTPUT = "used outside the layer"
 
 
@@ -119,6 +121,8 @@ class Graph:
 
     def running(self, choice: Choice) -> list[int]:
         """``choice`` less the restoring of values that are recomputed instead of stored."""
+        if choice is CHECKPOINT:
+            return [i for i, op in enumerate(self.ops) if op.placement is RECOMPUTE]
         return [i for i in choice if self.ops[i].placement is RECOMPUTE or i - 1 not in choice]
 
 
@@ -135,7 +139,14 @@ class Layer:
     # Shared among the calls that run alike.
     programs: dict[tuple[Choice, Action | None], LayerProgram] = field(default_factory=dict)
 
+    @property
+    def everything(self) -> Choice:
+        """What it does in a step with no plan."""
+        return CHECKPOINT if self.call.needs_checkpoint else self.graph.everything
+
     def program(self, choice: Choice, default: Action | None) -> LayerProgram:
+        if choice is CHECKPOINT:
+            return CHECKPOINTED
         if (choice, default) not in self.programs:
             graph, call = self.graph, self.call
             actions: list[Action | None] = [None] * len(call.path)

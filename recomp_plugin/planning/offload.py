@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recomp_plugin.planning.graph import Choice
+from recomp_plugin.planning.graph import CHECKPOINT, Choice
 from recomp_plugin.planning.timeline import Intervals, Timeline, join
 from recomp_plugin.planning.trace import NEVER, Costs, Origin
 
@@ -35,7 +35,7 @@ class Offloads:
 
     def _work_out(self, index: int, choice: Choice) -> Intervals:
         timeline = self._timeline
-        if index + 1 == len(timeline.layers):
+        if index + 1 == len(timeline.layers) or choice is CHECKPOINT:
             return join([])
         layer, following = timeline.layers[index], timeline.layers[index + 1].call
         held = timeline.own(index, choice)[0]

@@ -17,7 +17,7 @@ import numpy as np
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.cut import Prices, cut, sweep
-from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
+from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
 from recomp_plugin.planning.offload import ALL, Offloads
 from recomp_plugin.planning.placement import DEFERRED, LossHead
 from recomp_plugin.planning.search import Entry, Search, cheapest, greedy
@@ -40,7 +40,7 @@ def segment_length(layers: int) -> int:
 
 
 def _everything(layer: Layer) -> Choice:
-    return layer.graph.everything
+    return layer.everything
 
 
 class Course(NamedTuple):
@@ -264,7 +264,7 @@ class Planner:
     def leaner(self, prediction: Prediction, calls: Container[int]) -> Prediction:
         """``prediction`` with ``calls`` run at the leanest."""
         pairs = enumerate(zip(self.layers, prediction.choices, strict=True))
-        choices = [layer.graph.everything if i in calls else own for i, (layer, own) in pairs]
+        choices = [layer.everything if i in calls else own for i, (layer, own) in pairs]
         counts = prediction.offloads or [0] * len(self._all)
         offloads = [ALL if index in calls else count for index, count in enumerate(counts)]
         costs, limits = prediction.costs, prediction.limits
@@ -281,8 +281,10 @@ class Planner:
         choices, offloads = [], []
         for layer in self.layers:
             graph, number = layer.graph, numbers.get((layer.call.key, *layer.call.path))
-            choice = graph.everything if number is None else other.choices[number]
-            choices.append(graph.needed(choice & graph.replayable))
+            choice = layer.everything if number is None else other.choices[number]
+            choices.append(
+                choice if choice is CHECKPOINT else graph.needed(choice & graph.replayable)
+            )
             offloads.append(
                 ALL if number is None else other.offloads[number] if other.offloads else 0
             )
@@ -293,6 +295,8 @@ class Planner:
         """What the traced step itself did."""
 
         def choose(layer: Layer) -> Choice:
+            if layer.call.was_checkpointed:
+                return CHECKPOINT
             dropped = frozenset(i for i, op in enumerate(layer.call.operations) if op.was_dropped)
             return layer.graph.needed(dropped & layer.graph.replayable)
 
@@ -311,7 +315,13 @@ class Planner:
             return self.plain(costs, limits)
         # It only gives up exactness where that is leaner.
         ways = dict.fromkeys((self._exact_heads[-1], self.leanest_head))
-        found = (self.fixed(_everything, way, costs, limits, self._all) for way in ways)
+        choices, seen = [], set()
+        for layer in self.layers:
+            # Nothing is known of the first layer of its kind, so that one stays checkpointed.
+            is_first = layer.call.can_checkpoint and layer.call.kind not in seen
+            choices.append(CHECKPOINT if is_first else layer.everything)
+            seen.add(layer.call.kind)
+        found = (self._predict(choices, way, costs, limits, self._all) for way in ways)
         return min(found, key=lambda each: each.profile.activation_peak)
 
     def fixed(
@@ -357,7 +367,7 @@ class Planner:
         if drops is Drops.NOTHING:
             return [NOTHING] * len(self.layers)
         if drops is Drops.EVERYTHING:
-            return [layer.graph.everything for layer in self.layers]
+            return [layer.everything for layer in self.layers]
         rho = 0 if drops is Drops.ATTENTION else self.options.max_rho
         return [self.up_to(layer, rho) for layer in self.layers]
 
@@ -422,6 +432,7 @@ class Planner:
         layer, choices = self.layers[index], [self._preferred[index]]
         if self.options.rules.searches:
             choices = [*sweep(self.prices(layer, prices), choices[0]), layer.graph.everything]
+            choices += [CHECKPOINT] * layer.call.needs_checkpoint
         if not self._all:
             return [Entry(choice) for choice in dict.fromkeys(choices)]
 
@@ -443,7 +454,7 @@ class Planner:
         for way in reversed(ways):
             offers = self.search.offers(way, costs, prices, limits)
             # Whether any plan can fit is quickly seen, and slowly searched for.
-            picks = solve(offers, 0.0) if offers.overrun.min(axis=1).max() <= 0 else None
+            picks = solve(offers, 0.0) if offers.may_fit() else None
             own = prices[self.loss_costs(way)].sum() + _BLOCKS_COST * (way is not LossHead.WHOLE)
             cost = math.inf if picks is None else offers.total_cost(picks) + own
             starts.append((cost, way, offers, picks))

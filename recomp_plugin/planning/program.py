@@ -72,5 +72,7 @@ class LayerProgram:
 
 
 KEEP_ALL = LayerProgram()
+# Under torch's checkpoint, whose hooks take every save.
+CHECKPOINTED = LayerProgram()
 DROP_ALL = LayerProgram(default=DROP)
 DROP_ALL_IN_SEGMENT = LayerProgram(default=DROP, offers_output=True)

@@ -51,6 +51,11 @@ class Offers(NamedTuple):
         kept = self.kept[rows, picks]
         return np.asarray(np.cumsum(kept) - kept + self.overrun[rows, picks])
 
+    def may_fit(self) -> bool:
+        """False if no picks can. A checkpointed layer keeps less than nothing."""
+        least = np.minimum(0, self.kept.min(axis=1))
+        return bool((np.cumsum(least) - least + self.overrun.min(axis=1)).max() <= 0)
+
     def total_cost(self, picks: Sequence[int]) -> float:
         return float(self.cost[np.arange(len(picks)), picks].sum())
 

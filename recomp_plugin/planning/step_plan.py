@@ -40,6 +40,8 @@ class PlannedCall(NamedTuple):
     level: float
     # How many of its storages are offloaded.
     offloads: int
+    # Whether checkpointing is its leanest way.
+    needs_checkpoint: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,9 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
         program = layer.program(choice, off_path) if leanest is DROP_ALL else leanest
         call = layer.call
         fields = number, program, call.form, sizes[number], call.python_only, levels[number]
-        calls[call.key] = tuple.__new__(PlannedCall, (*fields, offloads[number]))
+        calls[call.key] = tuple.__new__(
+            PlannedCall, (*fields, offloads[number], call.needs_checkpoint)
+        )
     waits = profile.times[profile.activations.argmax()] - timeline.first_reads
     begun = np.flatnonzero(waits >= 0)
     return StepPlan(

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recomp_plugin.planning.graph import LAYER_OUTPUT, Choice, Ints, build_layers
+from recomp_plugin.planning.checkpoint import allocations
+from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, Choice, Ints, build_layers
 from recomp_plugin.planning.lifetimes import lifetimes
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import NEVER, Costs, Floats, Origin, Trace
@@ -160,6 +161,9 @@ class Timeline:
 
     def own(self, index: int, choice: Choice) -> tuple[Intervals, Intervals]:
         """What one layer adds: buffers that it keeps for longer, and ones that it makes."""
+        if choice is CHECKPOINT and (index, choice) not in self._own:
+            held_rows, made_rows = allocations(self.trace, self.layers[index], self.deaths)
+            self._own[index, choice] = _intervals(held_rows), _intervals(made_rows)
         if (index, choice) not in self._own:
             layer = self.layers[index]
             plan = lifetimes(layer.graph, choice)
@@ -236,8 +240,12 @@ class Timeline:
                     alone = self.trace.versions[version].readers <= {index - 1, index}
                     if alone and gone < back < NEVER and buffer in layer.buffers:
                         rows.append((buffer, back, gone))
-        table = np.array(rows).reshape(-1, 3).T
-        return Intervals(table[0].astype(np.intp), table[1], table[2])
+        return _intervals(rows)
+
+
+def _intervals(rows: Sequence[tuple[int, float, float]]) -> Intervals:
+    table = np.array(rows).reshape(-1, 3).T
+    return Intervals(table[0].astype(np.intp), table[1], table[2])
 
 
 _NONE = Intervals(np.zeros(0, np.intp), np.zeros(0), np.zeros(0))

@@ -57,6 +57,8 @@ class Buffer:
     died: float = NEVER
     is_float: bool = False
     loss_heads: frozenset[LossHead] = frozenset()
+    # The custom function or foreign operator that was given it, or made it.
+    kernel: str = ""
 
     @property
     def is_brief(self) -> bool:
@@ -136,6 +138,17 @@ class TracedCall:
     resumed: float = NEVER
     # How many of its storages the traced step offloaded.
     offloaded: int = 0
+    # Whether the model would have checkpointed it; whether the traced step did; and whether that
+    # is leaner than any recording.
+    can_checkpoint: bool = False
+    was_checkpointed: bool = False
+    needs_checkpoint: bool = False
+    # A buffer the size of the generator's state, which a checkpoint keeps.
+    random_state: int = -1
+    # The name of its module's class.
+    kind: str = ""
+    # Whether it checkpoints parts of itself, in a way that has not been taken over.
+    has_checkpoint: bool = False
 
     def first_read(self, after: float = 0.0) -> float:
         """When backward first reads what it saved."""

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from recomp_plugin.planning import placement
+from recomp_plugin.planning.graph import CHECKPOINT
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.spans import Span, layer_spans
@@ -127,6 +128,8 @@ class Plan:
             notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
         if prediction.loss_head.note:
             notes.append(prediction.loss_head.note)
+        if whole := sum(choice is CHECKPOINT for choice in prediction.choices):
+            notes.append(f"{whole} of {len(pairs)} layers stay checkpointed as a whole.")
         if prediction.offloads:
             size, count = sum(prediction.offloaded_bytes), sum(map(bool, prediction.offloads))
             notes.append(f"{format_bytes(size)} is offloaded, from {count} of {len(pairs)} layers.")
@@ -184,10 +187,13 @@ class Plan:
                 _flops(prediction.replayed_flops),
             ]
         )
+        calls = prediction.planner.trace.calls
+        is_plain = calls and not any(call.has_checkpoint for call in calls)
+        base = "in plain training" if is_plain else "under the model's own checkpointing"
         heading = (
             f"Recompute plan, policy={prediction.planner.options.policy}: activation peak "
             f"{format_bytes(self.activation_peak_bytes)} predicted, against "
-            f"{format_bytes(prediction.plain.activation_peak)} in plain training, for "
+            f"{format_bytes(prediction.plain.activation_peak)} {base}, for "
             f"{prediction.overhead_flops_pct:.1f}% more FLOPs."
         )
         tiers = table(rows, ["tier", "saved", "ρ", "freed", "FLOPs replayed"], "lrrrr")

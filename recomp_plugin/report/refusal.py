@@ -37,6 +37,7 @@ def refuse_step(
     lacks_state: bool,
     if_held: int,
     ways_out: Mapping[str, int],
+    kernels: Mapping[str, int],
 ) -> BudgetError:
     """``if_held`` is the minimum for a loop that keeps gradients from one step to the next, and
     ``ways_out`` are the minimums under other options."""
@@ -53,6 +54,8 @@ def refuse_step(
     if if_held > minimum:
         parts.append(f"If gradients are accumulated, or cleared late, it is {_exact(if_held)}.")
     parts += [f"With {name} it is {_exact(size)}." for name, size in ways_out.items()]
+    if kernels:
+        parts.append(name_kernels(kernels))
     if lacks_state:
         parts.append(
             "That is a lower bound: the optimizer is not one of torch's, so its state is not "
@@ -69,6 +72,14 @@ def refuse_step(
         )
     parts.append("Raise the budget, or use a smaller batch with gradient accumulation.")
     return BudgetError(" ".join(parts), minimum, option, breakdown, lacks_state)
+
+
+def name_kernels(held: Mapping[str, int]) -> str:
+    return (
+        f"What these kernels are given or make is kept, since they are not known to be pure: "
+        f"{_listing(held)}. If one writes none of its inputs and is safe to call again, name it in "
+        f"replayable, as in replayable={next(iter(held))!r}."
+    )
 
 
 def _exact(size: int) -> str:

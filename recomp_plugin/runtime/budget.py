@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from recomp_plugin.config import HOST, Options
 from recomp_plugin.errors import BudgetError, ConfigError
+from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs
@@ -185,6 +186,7 @@ class Budget:
             statics.lacks_state and option == MEMORY,
             if_held * (option == MEMORY),
             self._ways_out(option, leanest, statics),
+            held_by_kernels(leanest),
         )
 
     def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:

@@ -48,6 +48,7 @@ from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.usage import usage_of
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.sizes import MIB
+from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tracing.signature import Signature
@@ -87,7 +88,7 @@ class Controller:
         self._plans = PlanCache(options, self._segment)
         self._plans.reprice(self.engines.current.host_seconds)
         self._first_plans = {traces: learning_plan(options, traces) for traces in (False, True)}
-        self._hazards = ObservedHazards()
+        self._hazards = ObservedHazards(kernels=KnownKernels(options.vouched))
         self._overruns = Overruns(self.budget, self.notices, self._plans)
         self._link: Link | None = None
         self._offloads = options.offloads
@@ -188,6 +189,7 @@ class Controller:
             self._link,
             math.inf if self.options.exact else limits.for_activations(signature.size),
             self._parallel.after_layer,
+            self._parallel.allows_checkpoints and self._segment == 1,
         )
         plan = self._first_plans[traces]
         context = StepContext(
@@ -321,6 +323,8 @@ class Controller:
         if before is not None and context.plan.is_exact:
             feedback.check_drift(self.notices, before, planned)
         refusal = self.budget.check_step(ran if before is None else None, planned, self.statics)
+        if refusal is None:
+            feedback.warn_of_layers(self.notices, planned)
         if refusal is None and not planned.fits:
             feedback.warn_of_device(self.notices, self.budget, planned, self.statics)
         return planned, ran, refusal

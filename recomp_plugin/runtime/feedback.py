@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS
+from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.step_plan import StepResult
+from recomp_plugin.report.refusal import name_kernels
 from recomp_plugin.runtime.budget import Budget
 from recomp_plugin.runtime.notices import Notices
 from recomp_plugin.runtime.statics import Statics
@@ -58,6 +61,18 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
                 f"spans now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. "
                 "They have been planned again; print the plan to see which.",
             )
+
+
+def warn_of_layers(notices: Notices, prediction: Prediction) -> None:
+    """Of what in them the plan cannot reach."""
+    if not prediction.planner.options.rules.recomputes:
+        return
+    if kernels := held_by_kernels(prediction):
+        notices.warn("kernels", name_kernels(kernels))
+    for call in prediction.planner.trace.calls:
+        if call.has_checkpoint:
+            message = f"Recomputation steps aside within '{call.key[0]}': {ALREADY_CHECKPOINTS}."
+            notices.warn(ALREADY_CHECKPOINTS, message)
 
 
 def warn_of_device(

@@ -18,6 +18,7 @@ from recomp_plugin.runtime.inspection import ONE_LAYER, inspect_model
 from recomp_plugin.runtime.layers import inside_compiler
 from recomp_plugin.runtime.models import check_model, layers_of
 from recomp_plugin.runtime.notices import announce
+from recomp_plugin.runtime.reporter import PerUpdate
 from recomp_plugin.runtime.session import Session
 from recomp_plugin.runtime.updates import weakly
 from recomp_plugin.runtime.wrapper import owners_within
@@ -37,12 +38,14 @@ class Handle:
         holds_gradients: bool = False,
         on_step: Callable[[dict[str, float]], None] | None = None,
         log: Callable[..., None] | None = None,
+        is_last: Callable[[], bool] | None = None,
     ) -> None:
         """``outermost`` is the host's wrapper around ``model``, such as DDP, if there is one.
 
         A host whose optimizers may come later, or be replaced, gives a function that lists them.
         It says ``holds_gradients`` if it accumulates them, or clears them after the next forward.
         Each step's metrics go to ``on_step``; or to ``log``, with the updates so far as ``step``.
+        ``is_last`` says whether an update follows the step, and the others are then not logged.
         """
         check_model(model)
         outermost = model if outermost is None else outermost
@@ -67,7 +70,7 @@ class Handle:
         self._reporter, updates = controller.reporter, controller.updates
         self._reporter.on_step = on_step
         if log is not None:
-            self._reporter.on_step = lambda metrics: log(dict(metrics), step=updates.count())
+            self._reporter.on_step = PerUpdate(log, updates.count, is_last).note
         self._session = Session(controller, layers, outermost)
 
     @property

@@ -9,6 +9,7 @@ from recomp_plugin.report.plan import EngineUse, Plan
 from recomp_plugin.report.text import paragraph
 from recomp_plugin.runtime.notices import announce
 
+PEAK = "recompute/peak_mib"
 _SAMPLED = "recompute/peak_mib is sampled from the allocator, and follows the trace in between."
 
 
@@ -33,3 +34,20 @@ class Reporter:
         self.metrics = metrics
         if self.on_step is not None:
             self.on_step(metrics)
+
+
+class PerUpdate:
+    """Of the steps that lead to one update, logs the one that needs most memory."""
+
+    def __init__(
+        self, log: Callable[..., None], count: Callable[[], int], is_last: Callable[[], bool] | None
+    ) -> None:
+        self._log, self._count, self._is_last = log, count, is_last
+        self._highest: dict[str, float] = {}
+
+    def note(self, metrics: dict[str, float]) -> None:
+        if metrics[PEAK] >= self._highest.get(PEAK, 0):
+            self._highest = dict(metrics)
+        if self._is_last is None or self._is_last():
+            highest, self._highest = self._highest, {}
+            self._log(highest, step=self._count())

@@ -26,6 +26,7 @@ from recomp_plugin.runtime.controller import Controller
 from recomp_plugin.runtime.forwards import forget_outstanding
 from recomp_plugin.runtime.layers import entry_points, inside_compiler, whole_model
 from recomp_plugin.runtime.step import Step
+from recomp_plugin.runtime.takeover import Takeover
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tracing.signature import signature_of
 
@@ -49,6 +50,9 @@ class Session:
         self._compiled = CompiledPlans(
             controller, self._wrappers, [name for name, _ in layers], outermost
         )
+        self._takeover = None
+        if controller.options.rules.recomputes:
+            self._takeover = Takeover(model, wrapped)
         self._listener = weakref.ref(self, _stop_listening)
         backward_listeners.append(self._listener)
         forget_outstanding()
@@ -56,6 +60,8 @@ class Session:
     def remove(self) -> None:
         for wrapper in self._wrappers:
             wrapper.remove()
+        if self._takeover is not None:
+            self._takeover.remove()
         _stop_listening(self._listener)
         if self._step is not None:
             self._step.close()
@@ -133,7 +139,8 @@ class Session:
                     assert self._context is not None
                     step.follow(self._controller.plan_step(self._context, wrapper, signature))
                 step.tape.work.recording_seconds += time.perf_counter() - start
-                output = step.run_layer(wrapper, signature, args, kwargs)
+                takeover = self._takeover if self._takeover and self._takeover.is_active else None
+                output = step.run_layer(wrapper, signature, args, kwargs, takeover)
             else:
                 step.tape.work.recording_seconds += time.perf_counter() - start
                 output = wrapper.original(*args, **kwargs)
@@ -175,6 +182,8 @@ class Session:
         """An outermost call into the model; or with no ``wrapper``, a batch that code is given."""
         context = self._context
         assert context is not None
+        if self._takeover is not None:
+            self._takeover.refresh()
         if context.is_compiled:
             if self._compiled.plan_call(context, wrapper, args, kwargs):
                 step.follow(context.plan, reaches_loss=not self._compiled.is_whole)

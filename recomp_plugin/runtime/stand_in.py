@@ -35,6 +35,10 @@ class StandIn:
             return getattr(self.original, name)
         raise AttributeError(name)
 
+    @property
+    def is_in_place(self) -> bool:
+        return vars(self._host).get(self._method) is self
+
     def remove(self) -> None:
         """Put the original back. Under a later stand-in, only pass calls on until that one goes."""
         self.around, self.is_removed = None, True

@@ -19,6 +19,7 @@ from torch import nn
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter
+from recomp_plugin.execute.checkpoint import CheckpointExecutor
 from recomp_plugin.execute.compiled import CompiledExecutor
 from recomp_plugin.execute.executor import Engine, Executor, LayerCall
 from recomp_plugin.execute.loss.watch import LossWatch
@@ -27,11 +28,12 @@ from recomp_plugin.execute.offload.offloader import Offloader
 from recomp_plugin.execute.python import TracingExecutor
 from recomp_plugin.planning.offload import ALL
 from recomp_plugin.planning.placement import LossHead
-from recomp_plugin.planning.program import KEEP_ALL, LayerProgram
+from recomp_plugin.planning.program import CHECKPOINTED, KEEP_ALL, LayerProgram
 from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
 from recomp_plugin.runtime.forwards import Forwards
 from recomp_plugin.runtime.growth import Growth
 from recomp_plugin.runtime.passes import Passes
+from recomp_plugin.runtime.takeover import Takeover
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.peak_watch import PeakWatch
@@ -71,6 +73,7 @@ class Equipment(NamedTuple):
     inexact_above: float
     # A parallel strategy's work after each layer.
     after_layer: Callable[[Tape, nn.Module, Any], None] | None
+    allows_checkpoints: bool
 
 
 class Step:
@@ -101,7 +104,9 @@ class Step:
         self._reaches_loss = True
         self._link, self._inexact_above = equipment.link, equipment.inexact_above
         self._offloader: Offloader | None = None
-        self._after_layer = equipment.after_layer
+        self._after_layer, self._allows_checkpoints = equipment[-2:]
+        # By class, whether the last traced layer would have held much without its checkpoint.
+        self._pins_much: dict[type, bool] = {}
         self.tape.offloads = self._after_layer is not None
         # Whether it is unknown where memory will peak.
         self._is_unsure = self._samples = True
@@ -179,20 +184,36 @@ class Step:
         loss.notes = None if self._tracer is None else self._tracer.loss_notes
         loss.start()
 
-    def run_layer(self, wrapper: Wrapper, signature: Signature, args: Any, kwargs: Any) -> Any:
+    def run_layer(
+        self,
+        wrapper: Wrapper,
+        signature: Signature,
+        args: Any,
+        kwargs: Any,
+        takeover: Takeover | None,
+    ) -> Any:
         start, plan, result, name = time.perf_counter(), self.plan, self.result, wrapper.name
         key = name, self._counts.get(name, 0)
         self._counts[name] = key[1] + 1
         number, planned = self.calls, plan.calls.get(key)
         self.calls += 1
+        forward, can_checkpoint = wrapper.original, False
         if wrapper.enters_compiler:
             executor: Executor | None = _COMPILED
             program = KEEP_ALL
         else:
             executor, program = self._executor, self._program(key, planned, signature)
+            if takeover is not None:
+                forward = partial(takeover.as_layer, forward)
+                can_checkpoint = self._allows_checkpoints and takeover.was_checkpointed(
+                    wrapper.module
+                )
+                program = self._with_checkpoint(program, planned, wrapper, can_checkpoint)
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not self.tape.has_anchors():
                 executor = executor if plan.offloads else None
+            if program is CHECKPOINTED:
+                executor = CheckpointExecutor(executor)
         if self._loss.defers:
             self._loss.enter_layer()
         if self._offloader is not None:
@@ -203,11 +224,11 @@ class Step:
             self.meter.mark_lag()
 
         if executor is None:
-            output = wrapper.original(*args, **kwargs)
+            output = forward(*args, **kwargs)
         else:
             fields = (
                 key,
-                wrapper.original,
+                forward,
                 args,
                 kwargs,
                 signature,
@@ -223,6 +244,9 @@ class Step:
             output = executor.run_layer(tuple.__new__(LayerCall, fields), self.tape, result)
             if result.outgrown and not was_outgrown:
                 self._outgrow()
+            if can_checkpoint and self._tracer is not None:
+                kind = type(wrapper.module)
+                self._pins_much[kind] = self._tracer.offer_checkpoint(kind, output)
 
         if self._offloader is not None:
             count = ALL if planned is None or program is plan.leanest else planned.offloads
@@ -269,6 +293,19 @@ class Step:
                 result.lean_calls.add(planned.number)
             return plan.leanest
         return planned.program
+
+    def _with_checkpoint(
+        self, program: LayerProgram, planned: PlannedCall | None, wrapper: Wrapper, is_safe: bool
+    ) -> LayerProgram:
+        """A layer stays checkpointed until it is known to be as lean without."""
+        if not is_safe:
+            return self.plan.leanest if program is CHECKPOINTED else program
+        if program is not self.plan.leanest:
+            return program
+        unknown = self._pins_much.get(type(wrapper.module), True)
+        return (
+            CHECKPOINTED if (unknown if planned is None else planned.needs_checkpoint) else program
+        )
 
     def _outgrow(self) -> None:
         self.result.departed = self.result.outgrown = self._is_unsure = True

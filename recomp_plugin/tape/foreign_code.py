@@ -1,12 +1,13 @@
 """What a layer does about code that the dispatcher cannot see, under either engine.
 
 Custom autograd functions and raw pointers are how foreign kernels reach a tensor.
-Invariant: whatever such code is given counts as written before it runs, and is kept.
+Invariant: unless such code is known to be pure, whatever it is given counts as written before it
+runs, and is kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,11 +15,18 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from recomp_plugin._torch.autograd import node_class_of, raw_saved_tensors
+from recomp_plugin._torch.autograd import (
+    next_node_number,
+    node_class_of,
+    raw_saved_tensors,
+    takes_context,
+)
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
-from recomp_plugin._torch.tensors import has_own_dispatch, is_weight
+from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in
 from recomp_plugin.tape.hooks import Hooks
+from recomp_plugin.tape.known_kernels import is_generated
+from recomp_plugin.tape.pure_calls import call_as_operator, suits_one_operator
 from recomp_plugin.tape.storage import storage_of, view_storage
 from recomp_plugin.tape.tape import Tape
 
@@ -30,6 +38,10 @@ class ForeignCodeGuard:
     hooks: Hooks
     # How many custom functions are running, or having their tensors saved.
     function_depth = 0
+    # The last of them to begin.
+    function_name = ""
+    # The number that saves have if a known function makes them. Its backward may write them.
+    writable_node = -1
     _saving: ExitStack | None = None
 
     def set_function_depth(self, depth: int) -> None:
@@ -47,9 +59,35 @@ class ForeignCodeGuard:
     def pause_hooks(self, paused: bool) -> None:
         self.hooks.pause(paused)
 
+    def knows(self, function: Any) -> bool:
+        is_known = self.tape.hazards.kernels.has_function(function)
+        if is_known:  # Its saves must go through the hooks.
+            self.set_function_depth(self.function_depth)
+        return is_known and not self.function_depth
+
+    def run_known(self, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if is_generated(function):  # It only calls its operator.
+            result = forward(*args, **kwargs)
+        elif suits_one_operator(args, kwargs):
+            result = call_as_operator(function, forward, args, kwargs)
+            if takes_context(function) and args[0].to_save:  # No patch was listening in there.
+                args[0].save_for_backward(*args[0].to_save)
+        else:
+            with self.in_function(function, tensors_in((args, kwargs))):
+                result = forward(*args, **kwargs)
+        self.expect_writable_saves()
+        return result
+
+    def expect_writable_saves(self) -> None:
+        self.writable_node = next_node_number()
+
+    def is_in_pure_operator(self) -> bool:
+        return False
+
     @contextmanager
-    def in_function(self, given: list[Tensor]) -> Iterator[None]:
+    def in_function(self, function: Any, given: list[Tensor]) -> Iterator[None]:
         """A custom function may write all that it is given, and nothing it makes is replayed."""
+        self.function_name = f"{function.__module__}.{function.__name__}"
         self.note_hidden_writes([tensor for tensor in given if not is_weight(tensor)])
         self.set_function_depth(self.function_depth + 1)
         try:
@@ -73,6 +111,7 @@ class ForeignCodeGuard:
             yield nodes
         finally:
             self.pause_hooks(False)
+        self.expect_writable_saves()
         for node in nodes:
             if isinstance(node, node_class_of(function)):
                 for saved in raw_saved_tensors(node):
@@ -82,6 +121,8 @@ class ForeignCodeGuard:
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:
         """The address of ``memory`` is about to leave torch."""
+        if self.is_in_pure_operator():
+            return
         if isinstance(memory, UntypedStorage):
             with unrecorded():
                 memory = view_storage(memory, (torch.uint8, (0,), (1,), 0))

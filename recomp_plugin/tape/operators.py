@@ -1,7 +1,8 @@
 """What each operator is: whether it can be replayed, what it writes and what it costs.
 
 Replay is by allow-list. An operator that is not known to give the same bits twice (atomics,
-sorts with ties, collectives, anything outside ``aten``) is never replayed, and pins its results.
+sorts with ties, collectives, what ``known_kernels`` lacks outside ``aten``) is never replayed, and
+pins its results.
 """
 
 from __future__ import annotations
@@ -25,11 +26,17 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_MATMULS = _names("mm addmm bmm baddbmm mv addmv dot _addmm_activation _grouped_mm")
+OWN_NAMESPACE = "recomp_plugin"
+_MATMULS = _names(
+    "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _grouped_mm _int_mm "
+    "_scaled_mm _scaled_mm_v2 _weight_int4pack_mm _weight_int4pack_mm_for_cpu "
+    "_weight_int8pack_mm _weight_int4pack_mm_with_scales_and_zeros _mixed_dtypes_linear "
+    "_dyn_quant_matmul_4bit"
+)
 _CONVOLUTIONS = _names("convolution _convolution")
 # oneDNN's LSTM. Its fourth result is what backward needs, and is only made if that may come.
 _RECURRENT = "mkldnn_rnn_layer"
-_SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
+_SOFTMAXES = _names("_softmax _safe_softmax _log_softmax _masked_softmax")
 # In training these update running statistics, arguments 3 and 4, and most schemas do not say so.
 _BATCH_NORMS = _names(
     "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"
@@ -39,7 +46,7 @@ _STATISTICS = _names("running_mean running_var")
 _READS_STATISTICS = re.compile(r"backward|no_training|no_update|functional")
 _NORMS = _BATCH_NORMS | _names(
     "native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface "
-    "_native_batch_norm_legit_no_training"
+    "_native_batch_norm_legit_no_training batch_norm_elemt"
 )
 _MASKS = _names("bernoulli native_dropout")
 _RANDOM = _MASKS | _names(
@@ -51,7 +58,9 @@ _ACTIVATIONS = _names(
     "gelu silu mish elu celu softplus glu hardswish hardsigmoid hardtanh leaky_relu threshold "
     "log_sigmoid_forward _prelu_kernel tanh sigmoid exp erf log sin cos"
 )
-# cumsum is absent: on CUDA its order of addition varies for floating types.
+# On a GPU these add or write in an order that varies, unless algorithms are deterministic.
+_ORDERED_ON_CPU = _names("cumsum index_add scatter scatter_add")
+_TRANSFORMS = _names("_fft_c2c _fft_c2r _fft_r2c")
 _PLAIN = _names(
     "_to_copy clone cat stack repeat flip roll tril triu constant_pad_nd where masked_fill "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle "
@@ -60,7 +69,17 @@ _PLAIN = _names(
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d max_pool2d_with_indices upsample_nearest1d "
     "upsample_nearest2d upsample_nearest3d upsample_bilinear2d upsample_bicubic2d "
     "zeros ones full arange scalar_tensor eye zeros_like ones_like full_like new_zeros new_ones "
-    "new_full fill zero copy"
+    "new_full fill zero copy grid_sampler_2d grid_sampler_3d cudnn_grid_sampler "
+    "affine_grid_generator cudnn_affine_grid_generator max_pool3d_with_indices "
+    "_adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_linear1d "
+    "upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d "
+    "_upsample_nearest_exact2d _upsample_nearest_exact3d reflection_pad3d replication_pad3d "
+    "channel_shuffle col2im rot90 diag_embed diagonal_scatter block_diag masked_scatter index_fill "
+    "take _unsafe_index _unsafe_masked_index complex polar prod norm renorm nansum std_mean "
+    "argmax argmin count_nonzero bucketize searchsorted isin linspace logspace hann_window "
+    "hamming_window addr _cdist_forward _euclidean_dist _trilinear _thnn_fused_gru_cell "
+    "aminmax _thnn_fused_lstm_cell mse_loss huber_loss smooth_l1_loss "
+    "binary_cross_entropy_with_logits"
 )
 # Views that their schemas do not mark as such.
 _VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes _reshape_alias")
@@ -69,6 +88,7 @@ _TWINS = _names("add sub mul div neg relu masked_fill tanh")
 # Their schemas tell the truth about writes, though they are outside aten.
 _HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
+_PRODUCT = re.compile(r"matmul|linear|gem[mv]|_mm$", re.IGNORECASE)
 
 # FLOPs per element.
 _NORM_FLOPS = _ACTIVATION_FLOPS = 8
@@ -78,7 +98,8 @@ _SOFTMAX_FLOPS = 5
 class Operator:
     """Facts about one operator overload, worked out once."""
 
-    def __init__(self, func: Any) -> None:
+    def __init__(self, func: Any, is_pure: bool = False) -> None:
+        """``is_pure`` for one outside aten that is known to be."""
         self.func = func
         schema = schema_of(func)
         self.call = bound(func)
@@ -98,7 +119,15 @@ class Operator:
         # It changes no byte, but advances the version by which anchors are checked.
         self.reshapes = self.is_view and reshapes
         self.only_views = self.is_view and not reshapes
-        self.foreign = namespace not in _HONEST_NAMESPACES
+        self.is_function = namespace == OWN_NAMESPACE
+        self.is_pure = is_pure or self.is_function
+        self.foreign = namespace not in _HONEST_NAMESPACES and not self.is_pure
+        returns = () if schema is None else schema.returns
+        is_simple = all(r.alias_info is None and "List" not in str(r.type) for r in returns)
+        # Its facts if it should be vouched for; None if that could not make it replayable.
+        self.as_pure = None
+        if self.foreign and returns and is_simple and not written:
+            self.as_pure = Operator(func, is_pure=True)
         # ``custom_op`` advances the versions of what it will write before a mode sees the call.
         self.counts_early = self.foreign and bool(written) and has_kernel(func, "ADInplaceOrView")
         self.collective = namespace == "_c10d_functional" and "wait" not in self.name
@@ -115,14 +144,18 @@ class Operator:
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.convolves, self.recurs = base in _CONVOLUTIONS, base == _RECURRENT
         # Whether some calls can be replayed and others cannot.
-        self.conditional = self.transfers or self.random or base == "_grouped_mm"
+        self.ordered_on_cpu = base in _ORDERED_ON_CPU
+        self.conditional = self.transfers or self.random or self.ordered_on_cpu
+        self.conditional |= base == "_grouped_mm"
         self.dropout_at = next((i for i, a in enumerate(arguments) if a.name == "dropout_p"), -1)
         self.generator_at = next((i for i, a in enumerate(arguments) if a.name == "generator"), -1)
 
         self.kind = _kind(base, full_name, self.random)
+        if self.is_pure and self.kind is Kind.ELEMENTWISE and _PRODUCT.search(self.name):
+            self.kind = Kind.MATMUL
         self.multiplies = self.kind in (Kind.MATMUL, Kind.FUSED_ATTENTION)
         # Whether global flags choose its kernel.
-        self.heavy = self.multiplies or base in _NORMS
+        self.heavy = self.multiplies or base in _NORMS or self.is_pure or self.ordered_on_cpu
         self.pin = self._why_pinned(declares_writes)
         overload = "" if schema is None else schema.overload_name
         self.twin = find(f"aten::{base}_", overload) if base in _TWINS and not written else None
@@ -134,10 +167,13 @@ class Operator:
 
     def _why_pinned(self, declares_writes: bool) -> str:
         if not self.base:
-            return "foreign operator"
+            return "" if self.is_pure else "foreign operator"
         known = self.kind is not Kind.ELEMENTWISE or (
             not self.random
-            and (self.base in _NORMS | _ACTIVATIONS | _PLAIN or _is_pointwise(self.base))
+            and (
+                self.base in _NORMS | _ACTIVATIONS | _PLAIN | _ORDERED_ON_CPU | _TRANSFORMS
+                or _is_pointwise(self.base)
+            )
         )
         if not known or (declares_writes and not self.in_place and not self.batch_norm):
             return "not known to repeat exactly"
@@ -181,6 +217,14 @@ class Operator:
         if not outputs or self.base.startswith(("empty", "new_empty")):
             return 0.0
         out, base = outputs[0], self.base
+        if self.is_pure:
+            return self._pure_flops(inputs[0] if inputs else out, out)
+        if base in _TRANSFORMS:
+            return (
+                _SOFTMAX_FLOPS
+                * out.numel()
+                * math.log2(1 + math.prod(out.shape[d] for d in args[1]))
+            )
         if base in _MATMULS:
             left = args[1] if "add" in base else args[0]
             return 2.0 * out.numel() * left.shape[-1]
@@ -208,6 +252,14 @@ class Operator:
             )
         gathers = base in ("index", "index_select", "gather", "embedding")
         return float(max(t.numel() for t in (outputs if gathers else [*outputs, *inputs[:1]])))
+
+    def _pure_flops(self, first: Tensor, out: Tensor) -> float:
+        """By the conventions of a linear layer, of flash attention, or of an activation."""
+        if self.kind is Kind.MATMUL and first.dim():
+            return 2.0 * out.numel() * first.shape[-1]
+        if self.kind is Kind.FUSED_ATTENTION and out.dim() > 2:
+            return 4.0 * out.numel() * out.shape[-3]
+        return float(_ACTIVATION_FLOPS * out.numel())
 
 
 def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

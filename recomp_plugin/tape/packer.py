@@ -63,7 +63,8 @@ class Packer(ForeignCodeGuard):
             value = None
         if value is not None and not self.function_depth and is_plain(tensor) and self._on_stream():
             with no_dispatch_modes():
-                return Dropped(tensor, value, self.layer.saves, self.tape)
+                is_writable = self.writable_node == next_node_number()
+                return Dropped(tensor, value, self.layer.saves, self.tape, is_writable)
         # Holding an operator's own output would tie a cycle through its node.
         node = tensor.grad_fn
         if node is not None and (self.function_depth or is_own_output(node, next_node_number())):
@@ -80,7 +81,8 @@ class Packer(ForeignCodeGuard):
         return self._keep(tensor)
 
     def _keep(self, tensor: Tensor) -> Kept:
-        fields = tensor, self.layer.name, self.tape if self.function_depth else None
+        is_writable = self.function_depth or self.writable_node == next_node_number()
+        fields = tensor, self.layer.name, self.tape if is_writable else None
         if self.tape.offloads and type(tensor) is Tensor and is_plain(tensor):
             with no_dispatch_modes():
                 kept: Kept = Parkable(*fields)

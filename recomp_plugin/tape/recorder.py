@@ -26,7 +26,7 @@ from recomp_plugin._torch.settings import SETTINGS, read_settings
 from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in, version_of
 from recomp_plugin.devices import device_for
 from recomp_plugin.planning.placement import RECOMPUTE
-from recomp_plugin.planning.program import Action, LayerProgram
+from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.tape.hooks import Hooks
 from recomp_plugin.tape.operators import OPERATORS, Operator, operator
 from recomp_plugin.tape.packer import Packer
@@ -47,6 +47,8 @@ class Unreplayable(Exception):
 class Recorder(Packer, Mode):
     """Records one call of one layer."""
 
+    _is_in_pure_operator = False
+
     def __init__(
         self, tape: Tape, layer: LayerRecord, program: LayerProgram, chained: bool = False
     ) -> None:
@@ -60,13 +62,17 @@ class Recorder(Packer, Mode):
         self._follows_hooks = not tape.offloads
         self._path, self._actions, self._quiet = program.path, program.actions, program.quiet
         self._work = tape.work
+        self.uses_hooks = program is not CHECKPOINTED
         self._kept_off_path = tape.hazards.unrepeatable
 
     def begin(self) -> None:
         if not self.tape.in_forward:
             self.tape.begin_forward()
         self.hooks = Hooks(self.pack, _UNPACK, innermost_hooks(True), is_on=False)
-        self.hooks.want(self.program.hooked[0] or not self._follows_hooks)
+        if self.uses_hooks:
+            self.hooks.want(self.program.hooked[0] or not self._follows_hooks)
+        else:
+            self.hooks.close()
         current.layer = self
         self.start()
 
@@ -112,6 +118,12 @@ class Recorder(Packer, Mode):
 
     def _attend(self, op: Operator, args: Any, kwargs: Any) -> Any:
         self.end_saving()
+        if op.foreign and (op := self.tape.hazards.kernels.facts(op)).is_pure:
+            try:
+                self._is_in_pure_operator = True
+                return self._attend(op, args, kwargs)
+            finally:
+                self._is_in_pure_operator = False
         if op.reshapes:
             self.tape.before_reshape(args[0])
         elif self.is_on_path(op) and (action := self._advance(op)) and not op.pin:
@@ -119,6 +131,9 @@ class Recorder(Packer, Mode):
         elif op.writes:
             self._before_operator_writes(op, args, kwargs)
         return op.call(*args, **kwargs)
+
+    def is_in_pure_operator(self) -> bool:
+        return self._is_in_pure_operator
 
     def _advance(self, op: Operator) -> Action | None:
         position, hooked = self.position, self.program.hooked
@@ -250,6 +265,8 @@ class Recorder(Packer, Mode):
             }
             if len(devices) > 1:
                 return "copies between devices"
+        if op.ordered_on_cpu and not (args[0].is_cpu or _is_deterministic()):
+            return "on a GPU it repeats only under deterministic algorithms"
         if op.random and op.draws(args):
             if generator_for(args, kwargs) is None:
                 return "its generator cannot be rewound"
@@ -294,6 +311,11 @@ class Recorder(Packer, Mode):
             value = None if storage is None else self.tape.dropped(storage)
             if value is not None and storage is not None and value.layer is self.layer:
                 value.handed_on = version_of(tensor), probe(tensor, storage)
+
+
+def _is_deterministic() -> bool:
+    is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not is_lenient
 
 
 def can_overwrite(first: Any, result: Tensor) -> bool:

@@ -80,6 +80,7 @@ class Dropped:
     __slots__ = (
         "__weakref__",
         "geometry",
+        "is_writable",
         "node",
         "source",
         "tape",
@@ -88,7 +89,11 @@ class Dropped:
         "version_alias",
     )
 
-    def __init__(self, tensor: Tensor, value: Value, layer_saves: list[Any], tape: Tape) -> None:
+    def __init__(
+        self, tensor: Tensor, value: Value, layer_saves: list[Any], tape: Tape, is_writable: bool
+    ) -> None:
+        """``is_writable`` for a custom function's tensors, which its backward may overwrite."""
+        self.is_writable = is_writable
         detached = tensor.detach()
         self.source = source_of(tensor)
         self.node = self.source.saved_at
@@ -103,6 +108,15 @@ class Dropped:
         layer_saves.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:
+        tensor = self._unpack()
+        if self.is_writable and self.source.rebound is None:
+            with modes.kernels_only():
+                self.tape.protect_anchors(tensor.untyped_storage())
+                if self.value.readers:
+                    return view_storage(tensor.untyped_storage().clone(), self.geometry)
+        return tensor
+
+    def _unpack(self) -> Tensor:
         value, version = self.value, version_of(self.version_alias)
         if version != self.version:
             raise saved_tensor_changed(value.layer.name, self.geometry[1], version, self.version)
@@ -117,7 +131,7 @@ class Dropped:
             with modes.below_autograd(), modes.no_function_modes():
                 storage = value.original() if value.pinned is None else value.pinned
                 if value.parked is not None:
-                    storage = value.parked.for_autograd()
+                    storage = value.parked.for_autograd(self.is_writable)
                 if storage is not None:
                     return view_storage(storage, self.geometry)
                 data = self.tape.fetch(value, self.node) if value.data is None else value.data

@@ -21,6 +21,7 @@ from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
 from recomp_plugin._torch.tensors import count_holders
 from recomp_plugin.devices import Device
+from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.rebinding import follow_rebinding
 from recomp_plugin.tape.rebuilding import clear_retained, rebuild
 from recomp_plugin.tape.storage import fingerprint, geometry_of, storage_of, view_storage
@@ -45,6 +46,7 @@ class ObservedHazards:
     # not repeat: away from a traced path nothing tells its calls apart, so all are kept.
     unrepeatable_calls: set[Hashable] = field(default_factory=set)
     unrepeatable: set[str] = field(default_factory=set)
+    kernels: KnownKernels = field(default_factory=KnownKernels)
 
 
 @dataclass
@@ -72,6 +74,8 @@ class NativeTape(Protocol):
     def note_exposure(self, storage: UntypedStorage) -> None: ...
 
     def note_rebinding(self, tensor: Tensor) -> None: ...
+
+    def ask_of_operators(self, is_known: Callable[[Any], bool]) -> None: ...
 
     def take_held(self) -> list[UntypedStorage]: ...
 

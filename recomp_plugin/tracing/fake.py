@@ -12,6 +12,7 @@ from recomp_plugin._torch.fake import NEEDS_DATA, FakeMode, FakeTensor, in_kerne
 from recomp_plugin._torch.operators import GROUPED_MM, ITEM
 from recomp_plugin._torch.tensors import ORDINARY, Deferred, is_alias_of, tensors_in
 from recomp_plugin.tape.operators import operator
+from recomp_plugin.tape.pure_calls import run_call
 from recomp_plugin.tracing.tracer import Tracer
 
 # Fake CUDA tensors abort a CPU build under autograd, so every dry run is on this device.
@@ -62,6 +63,9 @@ class ShapeMode(FakeMode):
         if func is _DEVICE or self._decomposing:
             return self.dispatch(func, types, args, kwargs)
         op, inputs = operator(func), tensors_in((args, kwargs))
+        if op.is_function:
+            with self:
+                return run_call(*args)
         if not any(isinstance(tensor, FakeTensor) for tensor in inputs):
             return self._from_values(func, types, args, kwargs)
         if func is ITEM and args[0].is_floating_point():

@@ -9,21 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from recomp_plugin._torch.autograd import next_node_number
+from recomp_plugin._torch.autograd import innermost_hooks, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin._torch.operators import schema_of
 from recomp_plugin._torch.tensors import is_weight, tensors_in
-from recomp_plugin.planning.program import Action, LayerProgram
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Kind, Operation, Origin, Save, TracedCall
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.placements import STORED_FORMS
 from recomp_plugin.tape.placements.packed import PackedMask
+from recomp_plugin.tape.pure_calls import has_drawn
 from recomp_plugin.tape.rebinding import Source, source_of
 from recomp_plugin.tape.recorder import SHARED_GENERATOR, Recorder, Unreplayable, can_overwrite
 from recomp_plugin.tape.saved import Kept, Wrapped
@@ -46,7 +49,10 @@ class TracedLayer(Recorder):
         self._notes = notes
         self._ledger = notes.ledger
         self._call = call
-        self._follows_hooks = False
+        self._follows_hooks, self.uses_hooks = False, True
+        # Under torch's checkpoint, its hooks, to which every save is passed on.
+        self._checkpoint = innermost_hooks(True) if program is CHECKPOINTED else None
+        call.was_checkpointed = self._checkpoint is not None
         # Here each call is judged alone, and this is what is held against the one that is running.
         self._kept_off_path = set()
         self._unrepeatable = ""
@@ -86,7 +92,7 @@ class TracedLayer(Recorder):
         self.end_saving()
         if notes.is_real and self.tape.hazards.draws:
             notes.repeats.watch_generator(self._may_have_drawn)
-        self._may_have_drawn = op.random or op.foreign or self.function_depth > 0
+        self._may_have_drawn = op.random or op.foreign or op.is_pure or self.function_depth > 0
         pin = op.pin or self.why_pinned(op, args, kwargs)
         if self.function_depth and not op.foreign:
             pin = "inside a custom autograd function"
@@ -109,14 +115,22 @@ class TracedLayer(Recorder):
         repeats, is_tried = notes.repeats, notes.is_real and not pin
         self._unrepeatable = repeats.known_reason(op, args, key) if is_tried else ""
         result, scratch = notes.call(op, args, kwargs, inputs, run)
+        if op.is_pure and notes.is_real:
+            self._check_unwritten(op, inputs)
         if is_tried:
             pin = self._unrepeatable or self._try_again(op, args, kwargs, result, key)
         if pin == SHARED_GENERATOR or (pin and is_tried):
             self._keep_results(op, result, is_mask=pin == SHARED_GENERATOR)
             self.tape.hazards.unrepeatable.add(op.identity)
+        if op.is_pure:
+            size, now = repeats.scratch_bytes.get(key, 0), ledger.time
+            scratch.append(ledger.allocate(size, Origin.STEP, now, now + 0.25))
         for entry in notes.entries(written):
             ledger.overwrite(entry, _FOREIGN if op.foreign else "")
         outputs, cost = tensors_in(result), len(ledger.trace.flops) - 1
+        if op.foreign or self.function_depth:
+            name = op.identity.rpartition(".")[0] if op.foreign else self.function_name
+            self._blame([*written, *outputs], name)
         if not pin:
             notes.timings.note_time(key, notes.call_seconds)
             notes.timings.note_call(cost, key, op, inputs + outputs, ledger.trace.flops[cost])
@@ -138,14 +152,34 @@ class TracedLayer(Recorder):
         operation.was_dropped = recipe is not None and recipe.operator is not None
         if self.is_on_path(op):
             call.path.append(op)
-        call.has_hooks |= not self.hooks.are_innermost
+        if not self.hooks.are_innermost:
+            call.has_hooks, hooks = True, innermost_hooks(True)
+            call.has_checkpoint |= (
+                bool(hooks) and getattr(hooks[0], "__module__", "") == checkpoint.__module__
+            )
         call.operations.append(operation)
-        if not pin and op.draws(args):
+        if not pin and (op.draws(args) or (op.is_function and has_drawn(args[1]))):
             size = self.tape.device.generator_state_bytes
             operation.generator_state = ledger.allocate(size, Origin.PLAN, ledger.time, ledger.time)
         if pin in ("", SHARED_GENERATOR) and operation.outputs and is_plain(outputs[-1]):
             self._offer_stored_form(operation, op, outputs[-1])
         return result
+
+    def _check_unwritten(self, op: Operator, inputs: list[Tensor]) -> None:
+        for entry, tensor in zip(map(self._ledger.find, inputs), inputs, strict=True):
+            if entry and entry.digest not in (None, fingerprint(tensor.untyped_storage())):
+                raise ConfigError(
+                    f"{op.name} has written to one of its inputs in layer '{self.layer.name}', so "
+                    "it cannot be called again. Take it out of replayable."
+                )
+
+    def _blame(self, tensors: list[Tensor], kernel: str) -> None:
+        for entry in filter(None, map(self._ledger.find, tensors)):
+            entry.buffer.kernel = kernel
+
+    def keeping_identities(self, function: Any, tensors: list[Tensor]) -> Any:
+        self._call.has_checkpoint |= function.__name__ == "CheckpointFunction"
+        return super().keeping_identities(function, [] if self._checkpoint else tensors)
 
     def _try_again(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
         repeats = self._notes.repeats
@@ -245,7 +279,12 @@ class TracedLayer(Recorder):
         with unrecorded():
             # What a custom function was given has been entered already.
             entry = self._verify(tensor, is_own=self.function_depth > 0)
-            packed = super().pack(tensor)
+            if self._checkpoint is None:
+                packed = super().pack(tensor)
+            else:
+                packed = _Checkpointed(self._checkpoint[0](tensor), self._checkpoint[1])
+            if self.function_depth:
+                self._blame([tensor], self.function_name)
             if isinstance(packed, Kept) and entry is not None and not is_weight(tensor):
                 packed.tensor = packed.tensor.detach()  # Not to count as a natural holder.
         if entry is None or isinstance(packed, Wrapped):
@@ -259,6 +298,7 @@ class TracedLayer(Recorder):
         with unrecorded(), torch.no_grad():
             for tensor in tensors:
                 self._notes.write(tensor, _FOREIGN)
+            self._blame(tensors, self.function_name)
 
 
 def _resume(call: TracedCall, ledger: Ledger, _: Any) -> None:
@@ -271,6 +311,15 @@ def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = No
     if type(ends) is not Tensor or ends.is_meta or not len(ends) or left.dim() == right.dim():
         return False
     return int(ends[-1]) < (left.shape[0] if left.dim() == 2 else right.shape[1])
+
+
+class _Checkpointed(NamedTuple):
+    packed: Any
+    unpack_hook: Callable[[Any], Tensor]
+
+    def unpack(self) -> Tensor:
+        with unrecorded():  # The layer may run again here, which is the plan's doing.
+            return self.unpack_hook(self.packed)
 
 
 class _TracedSave:

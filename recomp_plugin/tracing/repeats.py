@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import no_dispatch_modes
+from recomp_plugin._torch.settings import restored
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.operators import Operator
@@ -21,6 +23,7 @@ from recomp_plugin.tape.recorder import SHARED_GENERATOR, generator_for
 from recomp_plugin.tape.storage import covers_storage, fingerprint
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import generator_at
+from recomp_plugin.tracing.scratch import Scratch
 
 _DIFFERED = "its kernel gave other bits when it was run again"
 
@@ -45,6 +48,8 @@ class Repeats:
         self._tape = tape
         self._tried: set[Hashable] = set()
         self._digest: int | None = None
+        # What each pure foreign call was seen to take beside its results.
+        self.scratch_bytes: dict[Hashable, int] = {}
 
     def watch_generator(self, may_have_drawn: bool) -> None:
         """Call between operators, saying whether this thread may have drawn since the last call."""
@@ -60,11 +65,35 @@ class Repeats:
 
     def try_kernel(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
         """Run a matmul or convolution once more, for each shape: libraries choose their kernels."""
-        if op.kind is not Kind.MATMUL or op.writes or key in self._tried:
+        if not (op.kind is Kind.MATMUL or op.is_pure) or op.writes or key in self._tried:
             return ""
         self._tried.add(key)
+        if op.is_pure:
+            return self._try_pure(op, args, kwargs, result, key)
         is_comparable = op.defines(0, tensors_in(result)[0])
         if not is_comparable or _have_equal_bits(result, op.call(*args, **kwargs)):
+            return ""
+        self._hazards.unrepeatable_calls.add(key)
+        return _DIFFERED
+
+    def _try_pure(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
+        if op.draws(args):  # Only a replay knows where its generator was.
+            return ""
+        generator, scratch = self._device.generator(), Scratch()
+        is_modelled = not self._device.is_asynchronous and all(t.is_cpu for t in tensors_in(args))
+        random = None if generator is None else (generator, generator.get_state())
+        layer = current.layer
+        try:
+            current.layer = None
+            with restored((), [], random):
+                again = (
+                    scratch.run(op.func, args, kwargs) if is_modelled else op.call(*args, **kwargs)
+                )
+        finally:
+            current.layer = layer
+        self.scratch_bytes[key] = scratch.peak - scratch.level
+        pairs = enumerate(zip(tensors_in(result), tensors_in(again), strict=False))
+        if all(_have_equal_bits(*pair) for index, pair in pairs if op.defines(index, pair[0])):
             return ""
         self._hazards.unrepeatable_calls.add(key)
         return _DIFFERED

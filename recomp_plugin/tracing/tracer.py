@@ -22,6 +22,7 @@ from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import Mode, under_fake_tensors
 from recomp_plugin._torch.tensors import Deferred, has_own_dispatch, tensors_in
 from recomp_plugin.devices.meter import Meter
+from recomp_plugin.planning.checkpoint import pins_much
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
 from recomp_plugin.planning.unexplained import stretches
@@ -84,6 +85,15 @@ class Tracer(Mode):
     def note_pass(self, signature: Signature) -> None:
         """A forward without gradients is about to run."""
         self.trace.passes.append(self.ledger.allocate(signature.size, Origin.PLAN, NEVER, NEVER))
+
+    def offer_checkpoint(self, kind: type, output: Any) -> bool:
+        """The layer that has just returned ``output`` may be checkpointed. Is that its leanest?"""
+        call, size = self.trace.calls[-1], self.tape.device.generator_state_bytes
+        call.can_checkpoint, call.kind = True, kind.__name__
+        call.random_state = self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER)
+        entries = filter(None, map(self.ledger.find, tensors_in(output)))
+        call.needs_checkpoint = pins_much(self.trace, call, {entry.index for entry in entries})
+        return call.needs_checkpoint
 
     def note_offload(self, data: Tensor) -> None:
         """The last layer call has had the storage of ``data`` sent away."""
@@ -171,6 +181,8 @@ class Tracer(Mode):
             notes.needs_python("it uses a tensor subclass")
             return NotImplemented
         op, kwargs = operator(func), kwargs or {}
+        if op.foreign and self.layer is not None and not self.nodes.active:
+            op = self.tape.hazards.kernels.facts(op)
         if self._is_real and under_fake_tensors():
             return op.call(*args, **kwargs)  # DTensor works out shapes on fake tensors.
         start, notes.call_seconds = time.perf_counter(), 0.0

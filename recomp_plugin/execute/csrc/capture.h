@@ -42,7 +42,12 @@ class Capture {
 
   // Null if this call, whose tensors are all plain, cannot be replayed.
   std::shared_ptr<Recipe> begin(const Operator& op, Arguments arguments, uint64_t copies) {
-    if (!op.handle || !on_stream() || (op.transfers && crosses_devices(arguments))) return nullptr;
+    if (!(op.handle || op.pure_name) || !on_stream()) return nullptr;
+    if (op.transfers && crosses_devices(arguments)) return nullptr;
+    const at::Context& context = at::globalContext();
+    const bool is_ordered =
+        context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
+    if (op.ordered_on_cpu && !arguments[0].toTensor().is_cpu() && !is_ordered) return nullptr;
     auto recipe = std::make_shared<Recipe>();
     recipe->op = &op;
     if (draws(op, arguments)) {

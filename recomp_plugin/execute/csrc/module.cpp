@@ -71,6 +71,7 @@ PYBIND11_MODULE(recomp_native, module) {
            [](Tape& tape, const std::string& identity) {
              tape.unrepeatable.insert(number_of(identity));
            })
+      .def("ask_of_operators", &Tape::ask_of_operators)
       .def("has_anchors", &Tape::has_anchors)
       .def("before_write", if_available(&Tape::before_write))
       .def("protect_anchors", if_available(&Tape::protect_anchors))
@@ -94,6 +95,8 @@ PYBIND11_MODULE(recomp_native, module) {
       .def("stop", torch::wrap_pybind_function([](Recorder& recorder) { return recorder.end(); }))
       .def("hand_on", &Recorder::hand_on)
       .def("set_function_depth", &Recorder::set_function_depth)
+      .def("expect_writable_saves", &Recorder::expect_writable_saves)
+      .def("is_in_pure_operator", &Recorder::is_in_pure_operator)
       .def("call_after_saves", &Recorder::call_after_saves);
 
   py::class_<WriteGuard>(module, "WriteGuard", py::module_local())

@@ -54,12 +54,16 @@ struct Operator {
   py::handle described;
   int identity = -1;
   size_t argument_count = 0, result_count = 0;
-  // Only for aten, whose operators are never unregistered.
+  // Only for aten, whose operators are never unregistered. A pure one is found by its name.
   std::optional<c10::OperatorHandle> handle, twin;
+  std::optional<c10::OperatorName> pure_name;
+  // For a foreign operator, its facts if it should be vouched for.
+  std::shared_ptr<Operator> as_pure;
   bool only_views = false, reshapes = false, foreign = true, pinned = true, writes = true;
   bool in_place = false, fills = false, batch_norm = false, needs_statistics = false;
   bool transfers = false, random = false, draws_mask = false, heavy = false;
   bool convolves = false, recurs = false, is_clone = false, is_safe_softmax = false;
+  bool is_pure = false, ordered_on_cpu = false;
   int dropout_at = -1, generator_at = -1;
   c10::SmallVector<size_t, 2> written_arguments;
   bool is_composite = false;
@@ -77,6 +81,12 @@ struct Operator {
     return is_composite && !keys.empty() &&
            std::none_of(own_kernels.begin(), own_kernels.end(),
                         [&](DispatchKey key) { return keys.has(key); });
+  }
+
+  c10::OperatorHandle find() const {
+    if (handle) return *handle;
+    return c10::Dispatcher::singleton().findSchemaOrThrow(pure_name->name.c_str(),
+                                                          pure_name->overload_name.c_str());
   }
 
   bool updates_statistics(Arguments arguments) const { return batch_norm && arguments[5].toBool(); }
@@ -98,15 +108,23 @@ struct Operator {
 namespace detail {
 
 inline void read_facts(Operator& op, py::handle facts) {
-  const std::pair<const char*, bool*> flags[] = {
-      {"only_views", &op.only_views}, {"reshapes", &op.reshapes},
-      {"foreign", &op.foreign},       {"pin", &op.pinned},
-      {"writes", &op.writes},         {"in_place", &op.in_place},
-      {"fills", &op.fills},           {"batch_norm", &op.batch_norm},
-      {"transfers", &op.transfers},   {"random", &op.random},
-      {"draws_mask", &op.draws_mask}, {"heavy", &op.heavy},
-      {"convolves", &op.convolves},   {"needs_statistics", &op.needs_statistics},
-      {"recurs", &op.recurs}};
+  const std::pair<const char*, bool*> flags[] = {{"only_views", &op.only_views},
+                                                 {"reshapes", &op.reshapes},
+                                                 {"foreign", &op.foreign},
+                                                 {"pin", &op.pinned},
+                                                 {"writes", &op.writes},
+                                                 {"in_place", &op.in_place},
+                                                 {"fills", &op.fills},
+                                                 {"batch_norm", &op.batch_norm},
+                                                 {"transfers", &op.transfers},
+                                                 {"random", &op.random},
+                                                 {"draws_mask", &op.draws_mask},
+                                                 {"heavy", &op.heavy},
+                                                 {"convolves", &op.convolves},
+                                                 {"needs_statistics", &op.needs_statistics},
+                                                 {"recurs", &op.recurs},
+                                                 {"is_pure", &op.is_pure},
+                                                 {"ordered_on_cpu", &op.ordered_on_cpu}};
   for (auto [name, flag] : flags) *flag = py::bool_(py::object(facts.attr(name)));
   op.name = py::cast<std::string>(facts.attr("name"));
   op.identity = number_of(py::cast<std::string>(facts.attr("identity")));
@@ -143,11 +161,20 @@ inline const Operator* describe(const c10::OperatorHandle& handle, bool is_aten)
     if (!facts.attr("twin").is_none()) {
       op.twin = c10::Dispatcher::singleton().findOp({schema.name() + "_", schema.overload_name()});
     }
+  }
+  if (!facts.is_none() && (is_aten || !facts.attr("as_pure").is_none())) {
     for (auto cast : {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
                       DispatchKey::AutocastMPS, DispatchKey::AutocastHPU, DispatchKey::AutocastMTIA,
                       DispatchKey::AutocastPrivateUse1}) {
       if (handle.hasKernelForDispatchKey(cast)) op.autocasts.push_back(cast);
     }
+  }
+  if (op.is_pure) op.pure_name = handle.operator_name();
+  if (!facts.is_none() && !facts.attr("as_pure").is_none()) {
+    op.as_pure = std::make_shared<Operator>(op);
+    read_facts(*op.as_pure, facts.attr("as_pure"));
+    op.as_pure->pure_name = handle.operator_name();
+    op.as_pure->described = py::object(facts.attr("as_pure")).release();
   }
   op.described = facts.release();
   return &known.try_emplace(key, std::move(op)).first->second;

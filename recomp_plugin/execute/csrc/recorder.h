@@ -60,6 +60,11 @@ class Recorder : public Observer {
   // How many custom functions are running, or having their tensors saved.
   void set_function_depth(int depth) { function_depth_ = depth; }
 
+  // A known function is about to save its tensors, which its backward may overwrite.
+  void expect_writable_saves() { writable_node_ = at::sequence_number::peek(); }
+
+  bool is_in_pure_operator() const { return open_.call && open_.op->is_pure; }
+
   // Calls `callback` after `count` more saves, or else at the next operator.
   void call_after_saves(int count, py::object callback) {
     saves_left_ = count;
@@ -71,8 +76,8 @@ class Recorder : public Observer {
     saved->node = at::sequence_number::peek();
     saved->layer = layer_;
     saved->tape = tape_;
+    saved->may_be_written = function_depth_ || saved->node == writable_node_;
     if (function_depth_) {
-      saved->may_be_written = true;
       keep(saved, true);
       if (after_saves_ && --saves_left_ == 0) end_saving();
     } else if (open_.call && !depth_ && saved->node <= open_.node + 1) {
@@ -109,6 +114,7 @@ class Recorder : public Observer {
     }
     const Operator* op = operator_of(call);
     if (!op) return;
+    if (op->foreign) op = tape_->facts_of(op);
     if (op->only_views && !op->is_composite) {
       open_.call = &call;
       open_.op = op;
@@ -146,7 +152,8 @@ class Recorder : public Observer {
                        [&](const Storage& storage) { open_.written.push_back(storage); });
       for (const Storage& storage : open_.written) protect(storage);
     }
-    if (open_.placement == Placement::kKeep && is_on_path && is_usual && !tape_->offloads) {
+    if (open_.placement == Placement::kKeep && is_on_path && is_usual && !tape_->offloads &&
+        !op->is_pure) {
       mute_hooks(arguments);
     }
     open_.skips_calls = !open_.is_opaque && !op->writes && *op->has_inner_calls && skip_calls();
@@ -308,6 +315,7 @@ class Recorder : public Observer {
   int depth_ = 0;
   std::vector<std::shared_ptr<Saved>> pending_;
   int function_depth_ = 0, saves_left_ = 0;
+  std::optional<uint64_t> writable_node_;
   std::string obstacle_;
 };
 

@@ -80,7 +80,7 @@ inline void call_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrite
   if (op.is_safe_softmax) {
     safe_softmax(stack);
   } else {
-    (overwrites && op.twin ? *op.twin : *op.handle).callBoxed(stack);
+    (overwrites && op.twin ? *op.twin : op.find()).callBoxed(stack);
   }
 }
 
@@ -93,7 +93,7 @@ inline void show_to_modes(const Operator& op, torch::jit::Stack arguments,
   c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   ask("show_to_modes", op.described, tensors,
-      py::cpp_function([&] { op.handle->callBoxed(arguments); }));
+      py::cpp_function([&] { op.find().callBoxed(arguments); }));
 }
 
 }  // namespace detail

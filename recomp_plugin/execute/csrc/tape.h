@@ -51,6 +51,19 @@ class Tape : public std::enable_shared_from_this<Tape> {
     return !recording_thread || *recording_thread == std::this_thread::get_id();
   }
 
+  // `is_known` says of a foreign operator's Python facts whether it is pure.
+  void ask_of_operators(py::object is_known) { is_known_ = std::move(is_known); }
+
+  const Operator* facts_of(const Operator* op) {
+    if (!op->as_pure || !is_known_) return op;
+    const auto [entry, is_new] = known_.try_emplace(op, false);
+    if (is_new) {
+      py::gil_scoped_acquire gil;
+      entry->second = py::cast<bool>(is_known_(op->described));
+    }
+    return entry->second ? op->as_pure.get() : op;
+  }
+
   bool has_anchors() const { return !is_available() || !anchors_.empty(); }
 
   const std::shared_ptr<Value>* dropped(const Storage& storage) const {
@@ -182,6 +195,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // The step is over. Saved tensors that remain can still be rebuilt.
   void close() {
     watcher_ = py::none();
+    is_known_ = py::object();
     sources_.clear();
   }
 
@@ -249,7 +263,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
     if (std::exchange(retained_layer_, layer) != layer) clear_retained(retained_);
   }
 
-  py::object watcher_;
+  py::object watcher_, is_known_;
+  std::unordered_map<const Operator*, bool> known_;
   std::recursive_mutex rebuilding_;
   std::unordered_map<Address, std::shared_ptr<Value>> values_;
   std::unordered_multimap<Address, std::pair<std::weak_ptr<Recipe>, size_t>> anchors_;
@@ -261,6 +276,23 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::shared_ptr<Layer> retained_layer_;
 };
 
+// The storage of a saved tensor that has been dropped or parked.
+inline Storage storage_for(Saved& saved) {
+  const std::shared_ptr<Value> value = saved.value;
+  if (const auto parked = value ? value->parked : saved.parked) {
+    OwnWork own;
+    return parked->for_autograd(saved.may_be_written);
+  }
+  if (value->pinned) return value->pinned;
+  if (auto original = value->original.lock(); original && !value->is_overwritten) {
+    return Storage(std::move(original));
+  }
+  const Storage data = value->data ? value->data : saved.tape->fetch(value, saved.node);
+  if (!data || !saved.geometry.fits(data))
+    raise("replay_differs", value->layer->name, "an operator");
+  return data;
+}
+
 // Gives the bytes that plain training would see, or raises what it would raise.
 inline at::Tensor unpack(Saved& saved) {
   if (!saved.version.holds()) {
@@ -269,28 +301,18 @@ inline at::Tensor unpack(Saved& saved) {
     raise("saved_tensor_changed", saved.layer ? saved.layer->name : "", shape,
           saved.version.found(), saved.version.expected());
   }
-  if (saved.kept.defined()) {
-    const Storage* storage = saved.may_be_written ? storage_of(saved.kept) : nullptr;
-    if (storage && saved.tape->is_available()) {
-      OwnWork own;
-      ask("protect_open_tapes", *storage);
-      saved.tape->protect_anchors(*storage);
-    }
-    return saved.kept;
-  }
-  const std::shared_ptr<Value> value = saved.value;
-  if (const auto parked = value ? value->parked : saved.parked) {
+  const bool is_kept = saved.kept.defined();
+  const at::Tensor tensor = is_kept ? saved.kept : saved.geometry.on(storage_for(saved));
+  const Storage* storage = saved.may_be_written ? storage_of(tensor) : nullptr;
+  if (!storage) return tensor;
+  if (saved.tape->is_available()) {
     OwnWork own;
-    return saved.geometry.on(parked->for_autograd(saved.may_be_written));
+    ask("protect_open_tapes", *storage);
+    saved.tape->protect_anchors(*storage);
   }
-  if (value->pinned) return saved.geometry.on(value->pinned);
-  if (auto original = value->original.lock(); original && !value->is_overwritten) {
-    return saved.geometry.on(Storage(std::move(original)));
-  }
-  const Storage data = value->data ? value->data : saved.tape->fetch(value, saved.node);
-  if (!data || !saved.geometry.fits(data))
-    raise("replay_differs", value->layer->name, "an operator");
-  return saved.geometry.on(data);
+  if (is_kept || !saved.value || !saved.value->readers) return tensor;
+  KernelsOnly guard;
+  return saved.geometry.on(whole_copy(*storage));
 }
 
 }  // namespace recomp

@@ -1,0 +1,27 @@
+"""What the kernels that cannot be replayed make a plan keep."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from recomp_plugin.planning.graph import CHECKPOINT
+from recomp_plugin.planning.planner import Prediction
+
+_WORTH_NAMING = 0.1
+
+
+def held_by_kernels(prediction: Prediction) -> dict[str, int]:
+    """Bytes by name, the most first; empty unless they are over a tenth of the activations."""
+    trace, names = prediction.planner.trace, {}
+    for layer, choice in zip(prediction.planner.layers, prediction.choices, strict=True):
+        graph = layer.graph
+        for value in () if choice is CHECKPOINT else graph.kept(graph.everything):
+            index = int(layer.buffers[graph.values[value].buffer])
+            buffer = trace.buffers[index]
+            if buffer.kernel and layer.call.start < buffer.born and buffer.died < layer.call.end:
+                names[index] = buffer.kernel
+    sizes: Counter[str] = Counter()
+    for index, name in names.items():
+        sizes[name] += int(prediction.costs.sizes[index])
+    is_large = sizes.total() > _WORTH_NAMING * prediction.profile.activation_peak
+    return dict(sizes.most_common()) if is_large else {}

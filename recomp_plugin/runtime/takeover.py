@@ -1,0 +1,124 @@
+"""Take over a model's own checkpointing: transformers', diffusers' and torch's wrapper.
+
+Each calls a function that it keeps in an attribute, and gets a stand-in there. Flags stay on, since
+a checkpointing layer also switches its KV cache off. Invariant: the original still runs wherever
+what it encloses would not be recorded.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import nn
+
+from recomp_plugin._torch.autograd import current_pass
+from recomp_plugin._torch.compiler import get_callback
+from recomp_plugin._torch.modes import why_not_record
+from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class
+from recomp_plugin.runtime.notices import announce
+from recomp_plugin.runtime.stand_in import StandIn
+
+_WRAPPER_FUNCTION = "checkpoint_fn"
+_FUNCTION_OF = methodcaller("get", CHECKPOINT_FUNCTION)
+
+
+class _Thread(threading.local):
+    # Whether a layer that the plugin answers for is running, for the first time or again.
+    in_layer = False
+    # The layer whose call a stand-in has just let through.
+    enclosed: nn.Module | None = None
+
+
+class Takeover:
+    def __init__(self, model: nn.Module, layers: Named) -> None:
+        self.thread = _Thread()
+        self.is_active = False
+        self._layers = {module for _, module in layers}
+        self._weights = {id(p) for layer in self._layers for p in layer.parameters()}
+        # A layer that runs again would update its statistics twice.
+        self._repeatable = {
+            layer
+            for layer in self._layers
+            if not any(getattr(m, "track_running_stats", False) for m in layer.modules())
+        }
+        self._covered: dict[nn.Module, bool] = {}
+        modules = list(model.modules())
+        self._hosts = [m for m in modules if hasattr(m, "gradient_checkpointing")]
+        self._tables = list(map(vars, self._hosts))
+        self._stand_ins = [
+            StandIn(m, _WRAPPER_FUNCTION, self._around)
+            for m in modules
+            if has_class(m, "CheckpointWrapper")
+        ]
+        self._has_wrappers = bool(self._stand_ins)
+        self._functions: list[Any] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """A trainer may switch checkpointing on again at any time, with a new function."""
+        if list(map(_FUNCTION_OF, self._tables)) == self._functions:
+            return
+        self._stand_ins = [each for each in self._stand_ins if each.is_in_place]
+        for host, function in zip(self._hosts, map(_FUNCTION_OF, self._tables), strict=True):
+            if function is not None and not isinstance(function, StandIn):
+                self._stand_ins.append(StandIn(host, CHECKPOINT_FUNCTION, self._around))
+        self._functions = list(map(_FUNCTION_OF, self._tables))
+        is_on = any(getattr(host, "gradient_checkpointing", False) for host in self._hosts)
+        if (self._has_wrappers or (is_on and self._stand_ins)) and not self.is_active:
+            self.is_active = True
+            announce(lambda: "The plugin takes over the model's own checkpointing, until remove().")
+
+    def remove(self) -> None:
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+
+    def _around(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or get_callback() not in (None, False):
+            return original(function, *args, **kwargs)
+        if self.thread.in_layer:
+            return function(*args, **kwargs)
+        module = _module_of(function)
+        if module is None or not self._covers(module) or current_pass() != -1 or why_not_record():
+            return original(function, *args, **kwargs)
+        try:
+            self.thread.enclosed = module
+            return function(*args, **kwargs)
+        finally:
+            self.thread.enclosed = None
+
+    def _covers(self, module: nn.Module) -> bool:
+        """Whether all that it multiplies by lies in layers."""
+        if module not in self._covered:
+            matrices = [id(p) for p in module.parameters() if p.dim() > 1]
+            has_layer = not self._layers.isdisjoint(module.modules())
+            self._covered[module] = has_layer and self._weights.issuperset(matrices)
+        return self._covered[module]
+
+    def was_checkpointed(self, layer: nn.Module) -> bool:
+        """Whether the model would have checkpointed all of this call, so that doing so is safe."""
+        if layer not in self._repeatable:
+            return False
+        if self.thread.enclosed is layer or isinstance(vars(layer).get(_WRAPPER_FUNCTION), StandIn):
+            return True
+        is_on = layer.training and getattr(layer, "gradient_checkpointing", False)
+        return is_on and has_class(layer, "GradientCheckpointingLayer")
+
+    def as_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = self.thread.in_layer
+        try:
+            self.thread.in_layer = True
+            return forward(*args, **kwargs)
+        finally:
+            self.thread.in_layer = before
+
+
+def _module_of(function: Any) -> nn.Module | None:
+    while isinstance(function, partial):
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, nn.Module) else None

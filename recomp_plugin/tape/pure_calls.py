@@ -1,0 +1,171 @@
+"""Make one call of a pure custom function into one operator, which either engine can replay.
+
+The operator is given the function's tensors, and a token that carries the rest of the call. Its
+results are the new tensors that the function returns or saves. Invariant: the first run is the
+function's own, with its real context and arguments; a replay has a context that is thrown away.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recomp_plugin._torch.autograd import takes_context
+from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modes import above_modes, excluded_keys, no_dispatch_modes
+from recomp_plugin._torch.settings import Setting, restored
+from recomp_plugin._torch.tensors import (
+    has_memory,
+    tensors_in,
+    tree_flatten,
+    tree_unflatten,
+    version_of,
+)
+from recomp_plugin.devices import device_for
+from recomp_plugin.errors import anchor_changed
+from recomp_plugin.tape.operators import OWN_NAMESPACE
+from recomp_plugin.tape.storage import address_of, is_plain
+
+# Any further results are simply kept.
+_RESULTS = 8
+_LIBRARY = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
+_CACHES_CASTS: Setting = torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+
+
+@cache
+def _operator_for(name: str) -> Any:
+    _LIBRARY.define(
+        f"{name}(Tensor[] tensors, Tensor token) -> ({', '.join(['Tensor?'] * _RESULTS)})"
+    )
+    _LIBRARY.impl(name, run_call, "CompositeExplicitAutograd")
+    return getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
+
+
+def run_call(tensors: list[Tensor], token: Tensor) -> tuple[Tensor | None, ...]:
+    call: _Call = vars(token.untyped_storage())["call"]
+    return call.run(tensors)
+
+
+def has_drawn(token: Tensor) -> bool:
+    """Whether the call holds a generator's state for its replay."""
+    return vars(token.untyped_storage())["call"].random is not None
+
+
+class _Context:
+    """Takes whatever a forward tells its context."""
+
+    def __init__(self, needs_input_grad: Any) -> None:
+        self.needs_input_grad, self.to_save = needs_input_grad, ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.to_save = tensors
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = _ignore
+
+
+def _is_held_itself(tensor: Tensor) -> bool:
+    """A weight with a class or attributes of its own, which a bare view of it would lack."""
+    return isinstance(tensor, nn.Parameter) and (
+        type(tensor) is not nn.Parameter or bool(vars(tensor))
+    )
+
+
+class _Call:
+    def __init__(self, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._name, self._forward = function.__name__, forward
+        context, args = (args[0], args[1:]) if takes_context(function) else (None, args)
+        self._needs = None if context is None else context.needs_input_grad
+        self._first: Any = context, args, kwargs
+        self._leaves, self._layout = tree_flatten((args, kwargs))
+        self.tensors: list[Tensor] = []
+        self._places: list[tuple[int, bool]] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        for place, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor) and _is_held_itself(leaf):
+                self._versions.append((leaf, version_of(leaf)))
+            elif isinstance(leaf, Tensor):
+                self.tensors.append(leaf)
+                self._places.append((place, leaf.requires_grad))
+                self._leaves[place] = None
+        self._keys = excluded_keys()
+        self._generator = self.random = self.result = None
+
+    def prepare(self) -> None:
+        device = self.tensors[0].device
+        self._generator = device_for(device).generator()
+        read, write = (
+            partial(f, device.type) for f in (torch.get_autocast_dtype, torch.set_autocast_dtype)
+        )
+        self._settings = (read, write), _CACHES_CASTS
+        # Outside an autocast block nobody would empty the cache of casts.
+        self._wanted = [read() if device.type != "meta" else None, False]
+
+    def run(self, tensors: list[Tensor]) -> tuple[Tensor | None, ...]:
+        layer, first, self._first = current.layer, self._first, None
+        try:
+            current.layer = None
+            with above_modes(self._keys), torch.no_grad():
+                context, result = (
+                    self._replay(tensors) if first is None else self._run_first(*first)
+                )
+        finally:
+            current.layer = layer
+        known = set(map(address_of, (*tensors, *(t for t, _ in self._versions))))
+        fresh = []
+        for tensor in tensors_in((result, context and context.to_save)):
+            if has_memory(tensor) and address_of(tensor) not in known:
+                known.add(address_of(tensor))
+                fresh.append(tensor)
+        return (*fresh, *[None] * _RESULTS)[:_RESULTS]
+
+    def _run_first(self, context: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        state = self._generator_state()
+        self.result = self._forward(*([] if context is None else [context]), *args, **kwargs)
+        with no_dispatch_modes():
+            if state is not None and not torch.equal(state, self._generator_state()):
+                self.random = self._generator, state
+        return context, self.result
+
+    def _generator_state(self) -> Any:
+        with no_dispatch_modes():
+            return self._generator and self._generator.get_state()
+
+    def _replay(self, tensors: list[Tensor]) -> tuple[Any, Any]:
+        for weight, version in self._versions:
+            if version_of(weight) != version:
+                raise anchor_changed("?", self._name, weight.shape)
+        leaves = list(self._leaves)
+        for (place, needs_gradient), tensor in zip(self._places, tensors, strict=True):
+            leaves[place] = tensor.detach().requires_grad_(needs_gradient)
+        args, kwargs = tree_unflatten(leaves, self._layout)
+        context = None if self._needs is None else _Context(self._needs)
+        with restored(self._settings, self._wanted, self.random):
+            return context, self._forward(*([] if context is None else [context]), *args, **kwargs)
+
+
+def suits_one_operator(args: Any, kwargs: Any) -> bool:
+    tensors = [tensor for tensor in tensors_in((args, kwargs)) if not _is_held_itself(tensor)]
+    return bool(tensors) and all(is_plain(t) and not t.is_meta for t in tensors)
+
+
+def call_as_operator(function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run ``forward``, which is ``function``'s, and return what it does."""
+    call = _Call(function, forward, args, kwargs)
+    call.prepare()
+    with no_dispatch_modes():
+        token = torch.empty(1, dtype=torch.uint8, device="cpu")
+    vars(token.untyped_storage())["call"] = call
+    try:
+        _operator_for(re.sub(r"\W", "_", function.__name__, flags=re.ASCII))(call.tensors, token)
+        return call.result
+    finally:
+        # A recipe holds the token, and must hold no tensor through it.
+        call.tensors, call.result = [], None
