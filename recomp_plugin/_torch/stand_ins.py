@@ -22,7 +22,7 @@ from recomp_plugin._torch.modes import (
     under_functorch,
     unrecorded,
 )
-from recomp_plugin._torch.tensors import has_memory
+from recomp_plugin._torch.tensors import Deferred, has_memory
 
 Function = Callable[..., Any]
 
@@ -103,7 +103,7 @@ def data(original: Any) -> property:
         return original.__get__(tensor)
 
     def write(tensor: Tensor, value: Tensor) -> None:
-        original.__set__(tensor, value)
+        original.__set__(tensor, value.ordinary() if isinstance(value, Deferred) else value)
         for tape in tuple(open_tapes):
             tape.note_rebinding(tensor)
 

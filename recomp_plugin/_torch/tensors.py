@@ -45,6 +45,10 @@ class Deferred(Tensor):
         layout = like.shape, like.stride(), like.storage_offset()
         return cls._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
 
+    def ordinary(self) -> Tensor:
+        """The same memory as an ordinary tensor, with no graph."""
+        raise NotImplementedError
+
     def _stable_hash_for_caching(self) -> str:
         """For the compiler's cache of graphs."""
         return repr((self.shape, self.stride(), self.dtype, self.device, self.requires_grad))

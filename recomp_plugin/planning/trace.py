@@ -195,6 +195,12 @@ class Trace:
     # For each backward that kept its graph: True, or False if it only built another, as for a
     # gradient penalty.
     kept_passes: set[bool] = field(default_factory=set)
+    # How often logits were made for an operator that is not followed; and the first such operator
+    # that the loss came from.
+    logit_reads: int = 0
+    unfollowed: str = ""
+    # Views made in forward. Each has a node, and no operator's entry.
+    views: int = 0
     link: LinkFacts = field(default_factory=LinkFacts)
     loss_out_of_reach: bool = False
     # The ways that its loss head can take beside the plain one, and the one that it took.
@@ -220,7 +226,7 @@ class Trace:
     def records(self, offloads: Sequence[int]) -> int:
         """The small objects that the host keeps for a step, counted as operators."""
         saves = sum(len(call.saves) for call in self.calls) if any(offloads) else 0
-        return len(self.flops) + saves + _RECORDS_PER_OFFLOAD * sum(offloads)
+        return len(self.flops) + self.views // 2 + saves + _RECORDS_PER_OFFLOAD * sum(offloads)
 
     def first_reads(self) -> list[float]:
         """In order, when backward first reads each call that it comes to."""

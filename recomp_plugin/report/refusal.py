@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import BudgetError
+from recomp_plugin.planning.trace import Trace
 from recomp_plugin.sizes import MIB, format_bytes
 
 ACTIVATIONS, LOSS_HEAD = "activations", "loss head"
@@ -33,7 +34,7 @@ def refuse_step(
     minimum: int,
     breakdown: Mapping[str, int],
     options: Options,
-    loss_out_of_reach: bool,
+    trace: Trace,
     lacks_state: bool,
     if_held: int,
     ways_out: Mapping[str, int],
@@ -65,7 +66,12 @@ def refuse_step(
         parts.append(
             f"policy='{options.policy}' limits what may be dropped; policy='selective' does not."
         )
-    if loss_out_of_reach:
+    if trace.unfollowed and breakdown[LOSS_HEAD] > breakdown[ACTIVATIONS]:
+        parts.append(
+            f"The logits had to be made whole for {trace.unfollowed}. A loss can be taken in "
+            "blocks if it leaves the classes in the last dimension, and takes each row by itself."
+        )
+    if trace.loss_out_of_reach:
         parts.append(
             "The loss is computed outside the model, where it is only measured: compute it under "
             "`with handle.step():` so that it can be taken in blocks."

@@ -182,7 +182,7 @@ class Budget:
             self.minimums[option],
             self._breakdown(leanest, statics),
             self._options,
-            leanest.planner.trace.loss_out_of_reach,
+            leanest.planner.trace,
             statics.lacks_state and option == MEMORY,
             if_held * (option == MEMORY),
             self._ways_out(option, leanest, statics),

@@ -27,6 +27,7 @@ from recomp_plugin.execute.engines import Engines
 from recomp_plugin.execute.offload.links import Link, can_wait_for_device, open_link
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.planning.cache import PlanCache, touch
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Prediction, segment_length
 from recomp_plugin.planning.shapes import Dims
 from recomp_plugin.planning.step_plan import StepPlan, StepResult, learning_plan
@@ -92,6 +93,7 @@ class Controller:
         self._overruns = Overruns(self.budget, self.notices, self._plans)
         self._link: Link | None = None
         self._offloads = options.offloads
+        self.vocabulary = 0
         device = self.statics.device
         if options.offloads and (device.is_asynchronous or not can_wait_for_device(options)):
             self._link = open_link(options, device)
@@ -190,6 +192,7 @@ class Controller:
             math.inf if self.options.exact else limits.for_activations(signature.size),
             self._parallel.after_layer,
             self._parallel.allows_checkpoints and self._segment == 1,
+            self.vocabulary,
         )
         plan = self._first_plans[traces]
         context = StepContext(
@@ -322,7 +325,12 @@ class Controller:
         ran = ran.planner.same_choices(ran, ran.costs, limits)
         if before is not None and context.plan.is_exact:
             feedback.check_drift(self.notices, before, planned)
-        refusal = self.budget.check_step(ran if before is None else None, planned, self.statics)
+        # A learning step that held its logits could have done without, so it sets no minimum.
+        had_choice = not self.options.exact and ran.loss_head is LossHead.RESIDENT
+        binds = before is None and not had_choice
+        refusal = self.budget.check_step(ran if binds else None, planned, self.statics)
+        if refusal is None and before is None and had_choice:
+            feedback.warn_of_guess(self.notices, ran)
         if refusal is None:
             feedback.warn_of_layers(self.notices, planned)
         if refusal is None and not planned.fits:

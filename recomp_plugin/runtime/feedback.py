@@ -63,6 +63,15 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
             )
 
 
+def warn_of_guess(notices: Notices, ran: Prediction) -> None:
+    if ran.profile.excess > ran.limits.margin * ran.profile.activation_peak:
+        notices.warn(
+            "guess",
+            f"A learning step held its logits to stay exact, and passed its limit by "
+            f"{format_bytes(ran.profile.excess)}. Steps like it will not.",
+        )
+
+
 def warn_of_layers(notices: Notices, prediction: Prediction) -> None:
     """Of what in them the plan cannot reach."""
     if not prediction.planner.options.rules.recomputes:

@@ -140,6 +140,17 @@ def _matches(name: str, module: nn.Module, selector: str | type) -> bool:
     )
 
 
+def vocabulary_of(model: nn.Module, layers: Named) -> int:
+    """The longest side of any matrix, if that lies outside the layers; otherwise 0."""
+
+    def widest(module: nn.Module) -> int:
+        weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and p.dim() == 2)
+        return max((max(weight.shape) for weight in weights), default=0)
+
+    width = widest(model)
+    return width if all(widest(layer) < width for _, layer in layers) else 0
+
+
 def entry_points(model: nn.Module, layers: Named) -> Named:
     """The modules around the layers. A step begins at whichever the user's code calls first."""
     names = [name.split(".") for name, _ in layers]

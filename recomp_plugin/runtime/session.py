@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
@@ -24,7 +25,7 @@ from recomp_plugin.runtime.compiled import CompiledPlans
 from recomp_plugin.runtime.context import BATCH, StepContext
 from recomp_plugin.runtime.controller import Controller
 from recomp_plugin.runtime.forwards import forget_outstanding
-from recomp_plugin.runtime.layers import entry_points, inside_compiler, whole_model
+from recomp_plugin.runtime.layers import entry_points, inside_compiler, vocabulary_of, whole_model
 from recomp_plugin.runtime.step import Step
 from recomp_plugin.runtime.takeover import Takeover
 from recomp_plugin.runtime.wrapper import Wrapper
@@ -38,6 +39,8 @@ class Session:
         self._context: StepContext | None = None
         self._controller = controller
         self._in_layer = False
+        # Whether a scope is open that began with gradients on.
+        self._scope_trains = False
         # Of scopes, and of calls of wrappers.
         self._depth = self._model_depth = 0
         self._thread = 0
@@ -50,6 +53,7 @@ class Session:
         self._compiled = CompiledPlans(
             controller, self._wrappers, [name for name, _ in layers], outermost
         )
+        controller.vocabulary = vocabulary_of(model, wrapped)
         self._takeover = None
         if controller.options.rules.recomputes:
             self._takeover = Takeover(model, wrapped)
@@ -76,9 +80,10 @@ class Session:
     @contextmanager
     def scope(self, batch: Any = None) -> Iterator[None]:
         """A stretch of the user's code that belongs to one forward, the loss included."""
-        depth = self._depth
+        depth, trains = self._depth, self._scope_trains
         try:
             self._enter_scope()
+            self._scope_trains = torch.is_grad_enabled() and bool(self._wrappers)
             if batch is not None and self._wrappers and not why_not_record():
                 self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
             yield
@@ -86,7 +91,7 @@ class Session:
             self._abandon_scope(depth, error)
             raise
         finally:
-            self._depth = depth
+            self._depth, self._scope_trains = depth, trains
             if not depth and self._step is not None:
                 self._step.end_forward()
 
@@ -107,11 +112,20 @@ class Session:
         if current.layer is not None:
             return wrapper.original(*args, **kwargs)
         forward, step = wrapper.original, self._step
+        if self._opens_step_for_pass():
+            step = self._join_step(f"{wrapper.name}, without gradients", args, kwargs)
         if step is not None and step.takes_passes and self._thread == threading.get_ident():
             forward = functools.partial(step.run_pass, forward)
         if not any(tape.has_anchors() for tape in open_tapes):
             return forward(*args, **kwargs)
         return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
+
+    def _opens_step_for_pass(self) -> bool:
+        """A pass without gradients may come first in a scope, as DPO's reference does."""
+        is_open = self._step is not None and self._step.is_open
+        if not self._scope_trains or is_open or self._thread != threading.get_ident():
+            return False
+        return current_pass() == -1 and not why_not_record()
 
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         """Run a wrapped module, with gradients on."""

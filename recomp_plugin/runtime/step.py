@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
@@ -74,6 +75,8 @@ class Equipment(NamedTuple):
     # A parallel strategy's work after each layer.
     after_layer: Callable[[Tape, nn.Module, Any], None] | None
     allows_checkpoints: bool
+    # The width of the model's logits; 0 if it has none that are wider than its layers.
+    vocabulary: int
 
 
 class Step:
@@ -102,9 +105,10 @@ class Step:
         self._python_only = ""
         self._loss = LossWatch()
         self._reaches_loss = True
+        self._reads = 0
         self._link, self._inexact_above = equipment.link, equipment.inexact_above
         self._offloader: Offloader | None = None
-        self._after_layer, self._allows_checkpoints = equipment[-2:]
+        self._after_layer, self._allows_checkpoints, self._loss.vocabulary = equipment[-3:]
         # By class, whether the last traced layer would have held much without its checkpoint.
         self._pins_much: dict[type, bool] = {}
         self.tape.offloads = self._after_layer is not None
@@ -130,6 +134,9 @@ class Step:
             self._python_layers or any(map(_PYTHON_ONLY, plan.calls.values()))
         ):
             self._python_only = _IN_SEGMENT
+        if self._loss.is_on:  # For a pass that came before the plan.
+            self._loss.stop()
+            self._loss.room = None
         # A step that outgrows its plan can only offload if its layers are recorded for that.
         may_offload = (plan.offloads or plan.is_constrained) and not self._is_compiled
         if may_offload and self._link is not None:
@@ -144,8 +151,8 @@ class Step:
             self._tracer.begin_forward()
         if self.is_planned:
             self._watch_loss()
-            if self._loss.room is not None:
-                self._loss.make_room(self.meter.activation_peak)
+            if self._loss.head is not None:
+                self._loss.head.make_room(self.meter.activation_peak)
             if self._growth.reads_layers or self._is_unsure:
                 self._level_at_forward = self.meter.read()
 
@@ -181,8 +188,19 @@ class Step:
             loss.way = LossHead.RESIDENT
             if self._inexact_above < math.inf:
                 loss.room = partial(_room, self.meter, self._inexact_above)
+        loss.on_read = weakref.WeakMethod(self._note_read)
         loss.notes = None if self._tracer is None else self._tracer.loss_notes
         loss.start()
+
+    def _note_read(self) -> None:
+        """An operator that is not followed has had logits made for it."""
+        self._reads += 1
+        prediction = self.plan.prediction
+        if self._tracer is not None:
+            self._tracer.trace.logit_reads = self._reads
+        elif prediction is not None and self._reads > prediction.planner.trace.logit_reads:
+            self.meter.read()
+            self._outgrow()
 
     def run_layer(
         self,
@@ -204,7 +222,7 @@ class Step:
         else:
             executor, program = self._executor, self._program(key, planned, signature)
             if takeover is not None:
-                forward = partial(takeover.as_layer, forward)
+                forward = partial(takeover.as_layer, wrapper.module, forward)
                 can_checkpoint = self._allows_checkpoints and takeover.was_checkpointed(
                     wrapper.module
                 )
@@ -320,6 +338,10 @@ class Step:
 
     def run_pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         passes, plan = self._passes, self.plan
+        if self.forwards.running is not None and self._loss.vocabulary:
+            if not self.is_planned:
+                self._watch_loss()
+            self._loss.leave_layer()
         if self._tracer is not None:
             return passes.trace(self._tracer, forward, args, kwargs, self.forwards.running is None)
         is_new = plan.prediction is not None and not passes.is_expected(plan.passes, args, kwargs)
@@ -388,6 +410,8 @@ class Step:
         result.overhead_seconds = self._overhead(backward_waits_for_host)
         result.departed |= 0 < self.calls < len(self.plan.calls)
         self.end_forward()
+        if self._loss.head is not None:
+            self._loss.close()
         if self._tracer is not None:
             result.trace = self._tracer.finish()
             if self._link is not None:

@@ -28,7 +28,7 @@ _FUNCTION_OF = methodcaller("get", CHECKPOINT_FUNCTION)
 
 
 class _Thread(threading.local):
-    # Whether a layer that the plugin answers for is running, for the first time or again.
+    # Whether a layer that the plugin answers for is running its forward.
     in_layer = False
     # The layer whose call a stand-in has just let through.
     enclosed: nn.Module | None = None
@@ -108,13 +108,41 @@ class Takeover:
         is_on = layer.training and getattr(layer, "gradient_checkpointing", False)
         return is_on and has_class(layer, "GradientCheckpointingLayer")
 
-    def as_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def as_layer(
+        self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if current_pass() != -1:
+            return _run_again(layer, forward, args, kwargs)
         before = self.thread.in_layer
         try:
             self.thread.in_layer = True
             return forward(*args, **kwargs)
         finally:
             self.thread.in_layer = before
+
+
+def _run_again(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As it ran in forward, though checkpointing may have been switched, or put back, since."""
+    changes: list[tuple[dict[str, Any], str, Any]] = [
+        (vars(module), name, _directly)
+        for module in layer.modules()
+        for name in (CHECKPOINT_FUNCTION, _WRAPPER_FUNCTION)
+        if callable(vars(module).get(name))
+    ]
+    if has_class(layer, "GradientCheckpointingLayer"):
+        changes.append((vars(layer), "gradient_checkpointing", True))
+    before = [(table, name, table.get(name)) for table, name, _ in changes]
+    try:
+        for table, name, value in changes:
+            table[name] = value
+        return forward(*args, **kwargs)
+    finally:
+        for table, name, value in before:
+            table[name] = value
+
+
+def _directly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _module_of(function: Any) -> nn.Module | None:

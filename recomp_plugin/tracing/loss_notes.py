@@ -85,6 +85,10 @@ class LossNotes:
         if self._ledger is not None:
             self._ledger.trace.loss_heads |= ways
 
+    def note_unfollowed(self, name: str) -> None:
+        if self._ledger is not None:
+            self._ledger.trace.unfollowed = self._ledger.trace.unfollowed or name
+
     def note_way(self, way: LossHead) -> None:
         """What the allocator has shown under another way says nothing of this one."""
         if self._ledger is not None:

@@ -204,6 +204,7 @@ class Tracer(Mode):
         elif op.name != "lift_fresh":  # Its input is a new constant, made behind the dispatcher.
             notes.entries(inputs)
         if op.is_view:
+            self.trace.views += in_forward
             if op.reshapes and in_forward:
                 self.tape.before_reshape(args[0])
             result = op.call(*args, **kwargs)

@@ -1,6 +1,7 @@
 """A model's own checkpointing is taken over, and whatever it fitted still fits."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -88,19 +89,33 @@ def test_switching_it_on_again_or_copying_the_model_changes_nothing():
     assert count_in_step(loss, "mm") == products
 
 
-@pytest.mark.filterwarnings("ignore:What these kernels")
 @pytest.mark.parametrize("share", [1.1, 3])
 def test_a_layer_with_an_unknown_kernel_can_stay_checkpointed(engine, share):
     model, loss = setup(PURE["class"][0])
     for index, block in enumerate(model):
         model[index] = checkpoint_wrapper(block)
     own = Measured(model, loss)
-    with attach(model, activation_budget=int(share * own.peak)) as handle:
+    with (
+        warnings.catch_warnings(),
+        attach(model, activation_budget=int(share * own.peak)) as handle,
+    ):
+        warnings.filterwarnings("ignore", "What these kernels")
         for _ in range(3):
             step = Measured(model, loss)
             assert step.equals(own) and step.peak <= share * own.peak
     spans = [s for s in handle.plan.to_dict()["spans"] if "own checkpointing" in s["reason"]]
     assert 0 < sum(len(span["layers"]) for span in spans) < (13 if share < 2 else 11)
+
+
+def test_backward_can_come_after_remove():
+    model, loss = llama()
+    own = Measured(model, loss)
+
+    def removed():
+        with attach(model):
+            return loss()
+
+    assert Measured(model, removed).equals(own)
 
 
 def test_any_other_checkpointing_gets_a_notice():

@@ -33,6 +33,13 @@ class Cell:
         self.notes = hold(size, shape, WHOLE), in_blocks or hold(size, shape, BLOCKS)
         head.cells.add(self)
 
+    @classmethod
+    def around(cls, head: Head, memory: Tensor) -> Cell:
+        cell = cls.__new__(cls)
+        cell.head, cell.content, cell.answers = head, memory, {}
+        cell.is_blockable, cell.notes = False, (None, None)
+        return cell
+
     def read(self) -> Tensor:
         """Its memory, which the caller neither writes nor keeps."""
         node = self.content
@@ -42,6 +49,7 @@ class Cell:
             return node.whole()
         if not isinstance(node, Stored):
             shape = node.rows, node.columns
+            self.head.make_room(2 * node.rows * node.row_bytes)
             note = self.head.notes.hold(node.rows * node.row_bytes, shape, DEFERRED)
             data = torch.empty(shape, dtype=node.dtype, device=self.head.torch_device)
             has_loss = node.leads_to_loss

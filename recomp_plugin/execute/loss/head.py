@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,3 +23,15 @@ class Head:
         self.in_cross_entropy = False
         self.projections: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cells: weakref.WeakSet[Any] = weakref.WeakSet()
+        # If it is given, logits are never made where they would not fit the bytes that it returns.
+        self.room: Callable[[], float] | None = None
+        # Gives whom to tell when logits have been made for an operator that is not followed.
+        self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
+
+    def make_room(self, size: float) -> None:
+        """Go over to logits that are never made, if ``size`` more bytes would not fit."""
+        if self.room is not None and self.way is LossHead.RESIDENT and size > self.room():
+            self.way = LossHead.NEVER_MADE
+            self.notes.note_way(self.way)
+            for projection in self.projections:
+                projection.give_up()

@@ -35,8 +35,8 @@ class Projection(Node):
         self.head = head
         self.data: Tensor | None = None
         self.nbytes = self.rows * self.row_bytes
-        # Whether something has read all of it, after which it stays under every way.
-        self.is_lent = False
+        # Whether something has read all of it, so that it is there under every way.
+        self.is_lent = self._has_outlived = False
         # Autograd has made the product's node by now.
         self.node_number = next_node_number() - 1
         self._func = func
@@ -83,6 +83,13 @@ class Projection(Node):
             self.data = self._multiply()
         self._made, self.is_lent = self._made or self._note_whole(NEVER_MADE), True
         return self.data
+
+    def take_back(self) -> None:
+        """Whoever was lent the whole has done with it."""
+        if self.can_be_remade():
+            self.is_lent, self._made = False, None
+            if self.head.way is LossHead.NEVER_MADE:
+                self.data = None
 
     def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
         if self.data is not None:
@@ -155,8 +162,9 @@ class Projection(Node):
 
     def outlive(self) -> None:
         """Its backward has run, and something can still ask for it."""
-        if not self.can_be_remade():
+        if not self.can_be_remade() or (self.data is None and self._has_outlived):
             return
+        self._has_outlived = True
         size = self._factor_bytes()
         with kernels_only():
             if size >= self.nbytes:

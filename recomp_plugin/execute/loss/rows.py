@@ -48,6 +48,8 @@ class Node:
         self._sources: list[Node] = list({s: None for node in inputs for s in node.sources})
         # For a node with no inputs: whether a loss has taken it in blocks.
         self.has_loss = False
+        # And whether it is logits that need no gradient.
+        self.is_constant = False
         self.readers: weakref.WeakSet[Node] = weakref.WeakSet()
         for node in inputs:
             node.readers.add(self)

@@ -25,6 +25,8 @@ from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import blank_layout, is_plain, layout_of
 
 _DEEPEST = 64
+# What code that has taken a piece commonly holds at once, in pieces.
+_PIECES_HELD = 4
 _IGNORED = -100
 
 
@@ -112,7 +114,9 @@ def _view(call: Call) -> Any:
 def _deferred(call: Call, like: Tensor, node: Node) -> Tensor:
     """A small piece that is taken for a log is made at once, or it would keep all the rest."""
     is_piece = 2 * node.rows * node.columns < max(s.rows * s.columns for s in node.sources)
-    if is_piece and not call.has_graph and current_pass() == -1:
+    is_logged = not call.has_graph and not all(source.is_constant for source in node.sources)
+    if is_piece and is_logged and current_pass() == -1:
+        call.head.make_room(_PIECES_HELD * like.nbytes)
         result = torch.empty(like.shape, dtype=like.dtype, device=call.head.torch_device)
         begin_pass(call.head, node, beside=result.nbytes).into(result.view(node.rows, -1))
         return result
@@ -162,6 +166,8 @@ def _operands(call: Call, like: Tensor, takes_gradients: bool) -> list[Any] | No
 def _pointwise(call: Call, like: Tensor, scratch: int) -> Any:
     op, func = call.op, call.op.func
     # With another factor, a vector is multiplied and added in one step, and its remainder in two.
+    if len(call.args) > 2 and op.base in ("add", "sub", "rsub") and call.args[2] != 1:
+        return None
     if call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("rounding_mode") is not None:
         return None
     if op.writes:
@@ -213,7 +219,8 @@ def note_loss(source: Any) -> None:
 
 def _collect(call: Call, like: Any, node: Node, least_rows: int = 0) -> Any:
     """Work out a node that has few columns."""
-    if call.has_graph and tensors_in(like)[0].is_floating_point():
+    is_constant = all(source.is_constant for source in node.sources)
+    if is_constant or (call.has_graph and tensors_in(like)[0].is_floating_point()):
         note_loss(call.args[0])
     device = call.head.torch_device
     results = tree_map_only(
@@ -345,7 +352,7 @@ _RULES: dict[str, Callable[[Call, Any, int], Any]] = {
         ("_to_copy", "clone", "add", "sub", "mul", "div", "neg", "exp", "tanh", "masked_fill"),
         _pointwise,
     ),
-    "tanh_backward": _pointwise,
+    **dict.fromkeys(("rsub", "tanh_backward"), _pointwise),
     **dict.fromkeys(("_log_softmax", "_softmax"), partial(_softmax, dim_at=1)),
     **dict.fromkeys(
         ("_log_softmax_backward_data", "_softmax_backward_data"), partial(_softmax, dim_at=2)

@@ -17,9 +17,10 @@ from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
-from recomp_plugin._torch.tensors import Deferred, is_batched, tensors_in, tree_map_only
+from recomp_plugin._torch.tensors import Deferred, is_batched, set_data, tensors_in, tree_map_only
 from recomp_plugin.execute.loss import gradients, rules
 from recomp_plugin.execute.loss.cell import Cell
+from recomp_plugin.execute.loss.projection import Projection
 from recomp_plugin.execute.loss.rows import Node
 from recomp_plugin.tape.operators import Operator, operator
 
@@ -38,11 +39,23 @@ class DeferredLogits(Deferred):
         return tensor
 
     def ordinary(self) -> Tensor:
-        """The same memory as an ordinary tensor, with no graph."""
         if self.cell is None:
             return self.made
         with kernels_only():
             return _view(self.cell.hand_over(), self)
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        cell = (
+            value.cell if isinstance(value, Deferred) else Cell.around(self.cell.head, value.data)
+        )
+        with no_function_subclasses():
+            set_data(self, self.over(cell, value))
+        self.cell = cell
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,6 +94,8 @@ class DeferredLogits(Deferred):
                 if result is not None:
                     return result
             only_reads = defers and not (has_graph or op.writes or op.is_view)
+            if has_graph:
+                head.notes.note_unfollowed(op.name)
             return _run_plainly(op, args, kwargs, own, only_reads)
 
     # With these two the compiler sees through it, and makes the graph that it would make without.
@@ -134,6 +149,12 @@ def _view(memory: Tensor, like: Tensor) -> Tensor:
 def _run_plainly(
     op: Operator, args: Any, kwargs: Any, own: list[DeferredLogits], only_reads: bool
 ) -> Any:
+    is_new = any(isinstance(tensor.cell.content, Node) for tensor in own)
+    # Logits that have only been read can still be overwritten by their gradient.
+    borrowed = [
+        t.cell.content for t in own if only_reads and isinstance(t.cell.content, Projection)
+    ]
+    borrowed = [projection for projection in borrowed if not projection.is_lent]
     with kernels_only():
         made = {id(t): _view(t.cell.read() if only_reads else t.cell.hand_over(), t) for t in own}
     args, kwargs = tree_map_only(DeferredLogits, lambda t: made[id(t)], (args, kwargs))
@@ -141,6 +162,10 @@ def _run_plainly(
     before = head.notes.is_tracing and head.device.before_operator()
     result = op.func(*args, **kwargs)
     head.notes.ran_plainly(before, op.func, args, kwargs, result)
+    if head.is_open and is_new and (tell := head.on_read()):
+        tell()
+    for projection in borrowed:
+        projection.take_back()
     written = {id(made[id(tensor)]): tensor for tensor in own if op.writes}
     return tree_map_only(Tensor, lambda t: written.get(id(t), t), result) if written else result
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,7 +47,10 @@ class LossWatch:
         self.least_bytes: float = 0
         # If it is given, logits are never made where they would not fit the bytes that it returns.
         self.room: Callable[[], float] | None = None
-        self.is_on = self.defers = False
+        self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
+        # A product that needs no gradient is only taken for logits if it has this many columns.
+        self.vocabulary = 0
+        self.is_on = self.defers = self._trains = False
         self.head: Head | None = None
 
     def start(self) -> None:
@@ -89,7 +93,12 @@ class LossWatch:
         if self.is_on:
             self.stop()
         if self.head is not None:
-            self.head.is_open = False
+            self.head.is_open, self.head.room = False, None
+            # The weights are about to change, and these have had no backward to copy them.
+            for projection in list(self.head.projections):
+                if projection.data is None:
+                    with suppress(torch.OutOfMemoryError):
+                        projection.outlive()
         self.head = self.room = self.notes = None
 
     def _cross_entropy(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -120,7 +129,7 @@ class LossWatch:
         return output
 
     def _is_head(self, original: Any, args: Any, kwargs: Any) -> bool:
-        if len(args) < 2 or not torch.is_grad_enabled() or current.layer is not None:
+        if len(args) < 2 or current.layer is not None or torch.is_inference_mode_enabled():
             return False
         hidden, weight = args[:2]
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
@@ -130,13 +139,14 @@ class LossWatch:
             return False
         columns, depth = weight.shape if original.__name__ == "linear" else weight.shape[::-1]
         rows = math.prod(hidden.shape[:-1])
+        self._trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         return (
             columns >= max(_LEAST_COLUMNS, 2 * depth)
             and rows > 1
             and depth > 0
             and 4 * rows * columns >= self.least_bytes
             and hidden.is_floating_point()
-            and any(tensor.requires_grad for tensor in tensors)
+            and (self._trains or columns == self.vocabulary)
             and not any(tensor.is_inference() for tensor in tensors)
             and innermost_hooks(False) is None
             and not why_not_record()
@@ -150,26 +160,20 @@ class LossWatch:
         head = self.head
         if hidden.device != head.torch_device:
             return None
-        if self.room is not None and head.way is LossHead.RESIDENT:
-            self.make_room(_resident_bytes(head, hidden, weight))
+        head.room, head.on_read = self.room, self.on_read
+        if self.room is not None:
+            head.make_room(_resident_bytes(head, hidden, weight, self._trains))
         head.notes.note_way(head.way)
-        return Projection(head, func, factors)
-
-    def make_room(self, size: float) -> None:
-        """Go over to logits that are never made, if ``size`` more bytes would not fit."""
-        head = self.head
-        if head is not None and self.room is not None and size > self.room():
-            head.way = LossHead.NEVER_MADE
-            head.notes.note_way(head.way)
-            for projection in head.projections:
-                projection.give_up()
+        projection = Projection(head, func, factors)
+        projection.is_constant = not self._trains
+        return projection
 
 
-def _resident_bytes(head: Head, hidden: Tensor, weight: Tensor) -> int:
+def _resident_bytes(head: Head, hidden: Tensor, weight: Tensor, trains: bool) -> int:
     """A bound on what resident logits add, until their backward has ended."""
     rows, columns = len(hidden), weight.shape[1]
     size = min(rows, block_rows(rows, head.device.least_summed_rows)) * columns
-    gradients = hidden.nbytes + weight.nbytes * (3 if weight.itemsize < 4 else 1)
+    gradients = trains * (hidden.nbytes + weight.nbytes * (3 if weight.itemsize < 4 else 1))
     scratch = 0
     if not head.device.multiplies_rows_alike(hidden):
         scratch = product_workspace(hidden.device, hidden, weight)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import pickle
 import weakref
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from support import GPT, Measured, tokens
 from torch import nn
 
-from recomp_plugin import RebuildError, attach
+from recomp_plugin import BudgetError, RebuildError, attach
 
 pytestmark = pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 # Odd, so that rows have every alignment.
@@ -72,6 +73,7 @@ LOSSES = {
     "log_softmax": lambda z: preference(picked(z[:, :-1].log_softmax(-1), BATCH[:, 1:])),
     "logsumexp": lambda z: preference(picked(z / 0.9) - (z / 0.9).logsumexp(-1)),
     "entropy": with_entropy,
+    "reversed": lambda z: cross_entropy(1 - z),
     "softmax": lambda z: picked(z.softmax(-1)).log().mean(),
     "row by row": row_by_row,
 }
@@ -93,7 +95,9 @@ def run(model, loss, share, steps=2, **options):
 
 def worst_error(step, plain):
     pairs = zip(step.state[:-1], plain.state[:-1], strict=True)
-    return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
+    return max(
+        float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30)) for ours, theirs in pairs
+    )
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -147,6 +151,8 @@ def with_head(kind):
     model = small_model()
     if kind == "frozen":
         model.head.requires_grad_(False)
+    elif kind == "lora alone":
+        peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=["head"]), model)
     elif kind == "lora":
         settings = {"r": 4, "lora_dropout": 0.1, "init_lora_weights": False}
         peft.inject_adapter_in_model(
@@ -160,7 +166,7 @@ def with_head(kind):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "autocast"])
-@pytest.mark.parametrize("kind", ["frozen", "lora", "tied", "matmul"])
+@pytest.mark.parametrize("kind", ["frozen", "lora", "lora alone", "tied", "matmul"])
 def test_every_kind_of_head(kind, autocast):
     model = with_head(kind)
 
@@ -168,7 +174,7 @@ def test_every_kind_of_head(kind, autocast):
         with torch.autocast("cpu", enabled=autocast):
             return model(BATCH, BATCH)
 
-    products = (2 if kind == "lora" else 1) / (2 if autocast else 1)
+    products = (2 if "lora" in kind else 1) / (2 if autocast else 1)
     plain, steps, _ = run(model, loss, products + 0.4)
     assert all(step.equals(plain) for step in steps)
     if not autocast:
@@ -197,6 +203,55 @@ def test_two_forwards_share_a_backward():
     assert all(step.equals(plain) for step in steps)
     plain, steps, _ = run(model, loss, 1.45, exact=False)
     assert max(worst_error(step, plain) for step in steps) < 1e-5
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
+def test_a_reference_pass_without_gradients_is_deferred_too(first):
+    model = small_model()
+
+    def log_p(trains):
+        with torch.set_grad_enabled(trains):
+            return picked(model(BATCH)[:, :-1].log_softmax(-1), BATCH[:, 1:])
+
+    def loss():
+        return preference(log_p(not first) * 2 - log_p(first))
+
+    plain, steps, _ = run(model, loss, 1.45 if first else 2.45, steps=3)
+    assert all(step.equals(plain) for step in steps)
+    for share in (0.55, 1.4):
+        plain, steps, _ = run(model, loss, share, steps=3, exact=False)
+        assert max(worst_error(step, plain) for step in steps) < 1e-5
+
+
+def test_an_occasional_read_for_a_log_stays_within_the_budget():
+    model, calls = small_model(), itertools.count()
+
+    def loss():
+        logits = model(BATCH)
+        value = cross_entropy(logits)
+        if next(calls) == 3:
+            logits.detach().mean()
+        return value
+
+    plain, steps, _ = run(model, loss, 1.4, steps=5)
+    assert all(step.equals(plain) for step in steps)
+
+
+def test_a_refusal_names_the_operator_that_needed_the_whole():
+    model = small_model()
+    with pytest.raises(BudgetError, match="made whole for _log_softmax"):
+        run(model, lambda: OTHER_LOSSES["classes first"](model(BATCH)), 1.5)
+
+
+def test_logits_with_no_backward_of_their_own_outlast_an_update():
+    model = small_model()
+    expected = model(BATCH).detach()
+    with attach(model, activation_budget=LOGIT_BYTES // 2, exact=False) as handle, handle.step():
+        held = model(BATCH)
+        cross_entropy(held)
+        model(BATCH, BATCH).backward()
+    model.head.weight.data[1001] += 1
+    assert torch.equal(held, expected)
 
 
 def saved_and_loaded(logits):
@@ -284,6 +339,15 @@ def changed_afterwards(logits):
     return loss
 
 
+def rebound(logits):
+    other = torch.zeros(logits.shape)
+    other.data = (logits + 1).detach()
+    logits.data = logits.data * 2
+    first = cross_entropy(logits)
+    logits.data = other
+    return first + cross_entropy(logits)
+
+
 def penalised(logits):
     loss = cross_entropy(logits)
     (slope,) = torch.autograd.grad(loss, logits, create_graph=True)
@@ -311,6 +375,7 @@ OTHER_LOSSES = {
     "hook": hooked,
     "overwritten": overwritten,
     "changed afterwards": changed_afterwards,
+    "rebound": rebound,
     "penalty": penalised,
     "twice": twice,
     "classes first": lambda z: F.cross_entropy(z.transpose(1, 2), BATCH),
@@ -360,13 +425,14 @@ def test_held_logits_cost_nothing_and_outlast_an_update_that_counts_no_version(e
 
 def test_a_read_that_comes_too_late_names_the_remedy():
     model = small_model()
-    with attach(model, activation_budget=LOGIT_BYTES // 2, exact=False) as handle, handle.step():
-        logits = model(BATCH)
-        cross_entropy(logits)
-    with torch.no_grad():
-        model.head.weight.add_(1)
-    with pytest.raises(RebuildError, match="Read them before that change, or leave exact=True"):
-        logits.sum()
+    with attach(model, activation_budget=LOGIT_BYTES // 2, exact=False) as handle:
+        with handle.step():
+            logits = model(BATCH)
+            cross_entropy(logits)
+        with torch.no_grad():
+            model.head.weight.add_(1)
+        with pytest.raises(RebuildError, match="Read them before that change, or leave exact=True"):
+            logits.sum()
 
 
 def test_a_wrong_label_gets_torchs_own_error():
