@@ -22,15 +22,15 @@ def run(request, tmp_path, monkeypatch):
         words = {word: index for index, word in enumerate(["?", "the", "a", "is", "of", "."])}
         tokenizer = Tokenizer(models.WordLevel(words, unk_token="?"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=".").save_pretrained(tmp_path / "model")
         config = GPT2Config(
             vocab_size=6, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
         )
         GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
         arguments += ["--model", "model"]
 
-    def run(script):
-        monkeypatch.setattr(sys, "argv", [script, *arguments])
+    def run(script, own=()):
+        monkeypatch.setattr(sys, "argv", [script, *(own or arguments)])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
     monkeypatch.chdir(tmp_path)
@@ -59,3 +59,20 @@ def test_accelerate_example(run, capsys):
     loss, freed = map(float, steps[-1])
     assert 0 < loss < 10
     assert freed > 0
+
+
+@pytest.mark.slow
+def test_trl_example(run, capsys):
+    pytest.importorskip("trl")
+    pytest.importorskip("bitsandbytes")
+    run("finetune_trl_qlora.py")
+    freed = re.findall(r"recompute/freed_mib': '?([\d.e+-]+)", capsys.readouterr().out)
+    assert len(freed) == 3 and float(freed[-1]) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["tiny"], indirect=True)
+def test_diffusers_example(run, capsys):
+    pytest.importorskip("diffusers")
+    run("train_diffusers.py", ["--steps", "2", "--side", "16"])
+    assert float(re.findall(r"freed ([\d.]+) MiB", capsys.readouterr().out)[-1]) > 0
