@@ -24,7 +24,7 @@ from recomp_plugin.demo.trainer import build_trainer, samples_needed
 from recomp_plugin.demo.waiting import WaitForEngine
 
 
-def train(cfg: DictConfig) -> None:
+def train(cfg: DictConfig) -> dict[str, str]:
     # Refuse bad options and unusable text before anything is built.
     settings = check_settings(cfg)
     seq_len, batch_size = settings.model.seq_len, settings.data.batch_size
@@ -33,11 +33,13 @@ def train(cfg: DictConfig) -> None:
     # This callback is all that recomputation takes: conf/recompute/ holds the arguments of
     # SelectiveRecompute(...). `python train.py ~recompute` trains without it.
     if settings.recompute is None:
-        callbacks: list[L.Callback] = [Summary(None, policy=None)]
+        summary = Summary(None, policy=None)
+        callbacks: list[L.Callback] = [summary]
     else:
         recompute = hydra.utils.instantiate(cfg.recompute)
         options = settings.recompute
-        callbacks = [recompute, Summary(recompute, options.policy), WaitForEngine(options)]
+        summary = Summary(recompute, options.policy)
+        callbacks = [recompute, summary, WaitForEngine(options)]
     trainer = build_trainer(settings.trainer, settings.output_dir, callbacks)
 
     # The seed fixes weights, batches and dropout, so every policy gives the same loss to the bit.
@@ -46,12 +48,13 @@ def train(cfg: DictConfig) -> None:
     windows = TextWindows(text, seq_len, samples_needed(trainer, batch_size), settings.seed)
 
     trainer.fit(model, DataLoader(windows, batch_size))
+    return summary.row
 
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
-def main(cfg: DictConfig) -> None:
+def main(cfg: DictConfig) -> dict[str, str]:
     try:
-        train(cfg)
+        return train(cfg)
     except (ConfigError, BudgetError) as error:
         # These name their cause and remedy; a traceback would only bury them.
         sys.exit(f"error: {error}")

@@ -12,3 +12,8 @@ output_dir: ${hydra:runtime.output_dir}
 optimizer:  # AdamW
   lr: 1.0e-3
   weight_decay: 0.01
+
+hydra:
+  callbacks:
+    sweep_table:
+      _target_: recomp_plugin.demo.sweep.SweepTable

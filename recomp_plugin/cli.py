@@ -124,6 +124,11 @@ def _bandwidth(text: str) -> float:
     return size // 8 if in_bits else size
 
 
+def _optimizer(text: str) -> str:
+    """Trainers spell 8-bit Adam in several ways."""
+    return "adamw8bit" if re.fullmatch(r"adamw?[-_]?(bnb_)?8bit", text.lower()) else text
+
+
 def _add_output_options(parser: argparse.ArgumentParser, plot_file: str) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--json", action="store_true", help="print JSON in place of text")
@@ -224,7 +229,24 @@ def _add_plan(commands: _Subparsers) -> None:
     add("--dtype", help="of the weights: bf16, fp16, fp32 or torch's name (default: the config's)")
     add("--mixed", action="store_true", help="keep fp32 weights and autocast to --dtype")
     add("--attention", choices=("sdpa", "eager"), help="(default: transformers' own choice)")
-    add("--optimizer", choices=("adamw", "sgd"), default="adamw", help="(default: %(default)s)")
+    add(
+        "--optimizer",
+        type=_optimizer,
+        choices=("adamw", "adamw8bit", "sgd"),
+        default="adamw",
+        help="(default: %(default)s)",
+    )
+    add("--lora", type=_count, metavar="RANK", help="train adapters on all linear layers alone")
+    add("--quantize", choices=("nf4", "int8"), help="the weights under those adapters")
+
+    add = parser.add_argument_group("devices").add_argument
+    add(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="it need not be here (default: %(default)s)",
+    )
+    add("--shards", type=_count, default=1, metavar="N", help="devices that FSDP2 shards over")
 
     add = parser.add_argument_group("plan").add_argument
     add("--policy", choices=POLICIES, default=Options.policy, help="(default: %(default)s)")
@@ -239,6 +261,15 @@ def _add_plan(commands: _Subparsers) -> None:
         "(default: %(default)s)",
     )
     add("--layers", nargs="+", metavar="NAME", help="class names or patterns (default: found)")
+    add(
+        "--offload",
+        nargs="?",
+        const="host",
+        metavar="WHERE",
+        help="let activations wait on the host",
+    )
+    add("--no-exact", action="store_true", help="let the logits go unmade, as exact=False does")
+    add("--spans", action="store_true", help="also print what each layer drops and keeps")
     _add_output_options(parser, "recomp-plan.png")
 
 
@@ -255,6 +286,8 @@ def _run_plan(arguments: argparse.Namespace) -> None:
         activation_budget=arguments.activation_budget and f"{arguments.activation_budget}B",
         max_rho=arguments.max_rho,
         layers=arguments.layers,
+        exact=not arguments.no_exact,
+        offload=arguments.offload,
     )
     from recomp_plugin.offline.hub import plan_from_config
     from recomp_plugin.report.text import printable
@@ -269,11 +302,16 @@ def _run_plan(arguments: argparse.Namespace) -> None:
             mixed=arguments.mixed,
             attention=arguments.attention,
             optimizer=arguments.optimizer,
+            device=arguments.device,
+            lora=arguments.lora,
+            quantize=arguments.quantize,
+            shards=arguments.shards,
         )
     if arguments.plot is not None:
         forecast.plot(arguments.plot)
         print(f"Wrote {arguments.plot}", file=sys.stderr)
-    print(printable(json.dumps(forecast.to_dict(), indent=2) if arguments.json else str(forecast)))
+    text = f"{forecast}\n\n{forecast.spans()}" if arguments.spans else str(forecast)
+    print(printable(json.dumps(forecast.to_dict(), indent=2) if arguments.json else text))
 
 
 def _add_build(commands: _Subparsers) -> None:

@@ -22,7 +22,9 @@ def run(request, tmp_path, monkeypatch):
         words = {word: index for index, word in enumerate(["?", "the", "a", "is", "of", "."])}
         tokenizer = Tokenizer(models.WordLevel(words, unk_token="?"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=".").save_pretrained(tmp_path / "model")
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=".").save_pretrained(
+            tmp_path / "model"
+        )
         config = GPT2Config(
             vocab_size=6, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
         )

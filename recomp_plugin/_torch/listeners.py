@@ -59,6 +59,7 @@ class _Current(threading.local):
     cross_entropy: Callable[..., Tensor] | None = None
     # Is given the original ``linear`` or ``matmul``, its arguments and its keywords.
     projection: Callable[[Callable[..., Any], Any, Any], Any] | None = None
+    is_dry_run = False
     # Is called when a block without gradients has begun or ended.
     on_grad_switch: Callable[[], None] | None = None
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
+from typing import Any
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -12,6 +14,8 @@ Named = list[tuple[str, nn.Module]]
 
 # Unlike ``named_children``, it lists a block as often as it was added.
 children_of: Callable[[nn.Module], Mapping[str, nn.Module | None]] = attrgetter("_modules")
+
+_CALL = nn.Module._call_impl.__code__
 
 COMPILED_CHILD = "_orig_mod"
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -28,6 +32,14 @@ def is_callable(module: nn.Module) -> bool:
     if isinstance(module, ScriptModule):
         return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def running_module() -> nn.Module | None:
+    """The innermost that is being called. A hook to learn that would change what modules do."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def has_class(item: object, name: str) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _C: Any = torch._C
 aten = torch.ops.aten
@@ -29,6 +30,8 @@ _BINDINGS = {
 
 GROUPED_MM = aten._grouped_mm.default
 ITEM = aten._local_scalar_dense.default
+flash_attention: Callable[..., Sequence[Tensor]] = aten._scaled_dot_product_flash_attention
+efficient_attention: Callable[..., Sequence[Tensor]] = aten._scaled_dot_product_efficient_attention
 log_softmax = aten._log_softmax
 log_softmax_backward = aten._log_softmax_backward_data
 

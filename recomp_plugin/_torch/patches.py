@@ -84,6 +84,11 @@ PROJECTIONS = PatchGroup(
     "During a forward, outside the layers",
     "To defer the logits. Only in a step that may need that",
 )
+AUTOCAST_DEVICE = PatchGroup(
+    Attributes(("torch:autocast", "__init__", stand_ins.autocast_init)),
+    "During a dry run",
+    "Its tensors are on the CPU, so a forward's own autocast block for CUDA must apply there",
+)
 GRAD_SWITCHES = PatchGroup(
     Attributes(
         *(
@@ -134,6 +139,7 @@ TABLE = (
     HOOK_SWITCHES,
     CROSS_ENTROPY,
     PROJECTIONS,
+    AUTOCAST_DEVICE,
     BACKWARD_ENTRY,
     ALIASES,
     GRAD_SWITCHES,

@@ -67,6 +67,15 @@ def projection(original: Function) -> Function:
     return product
 
 
+def autocast_init(original: Function) -> Function:
+    def init(block: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and current.is_dry_run and device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+        original(block, device_type, dtype, *args, **kwargs)
+
+    return init
+
+
 def exposing(original: Function) -> Function:
     @functools.wraps(original)
     def method(memory: Any, *args: Any, **kwargs: Any) -> Any:

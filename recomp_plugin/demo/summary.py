@@ -31,6 +31,8 @@ class Summary(L.Callback):
         self.first_loss: float | None = None
         self.peaks = {"peak_mib": 0.0, "predicted_peak_mib": 0.0}
         self.engine: str | None = None
+        # For the table of a sweep; empty until the run has ended.
+        self.row: dict[str, str] = {}
         self.later_steps: deque[dict[str, float]] = deque(maxlen=_WINDOW)
 
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +61,19 @@ class Summary(L.Callback):
             return
         last_loss = float(trainer.callback_metrics["train/loss"])
         rows = [("Loss", f"{self.first_loss:.4f} -> {last_loss:.4f}")]
+        self.row = {"Last loss": f"{last_loss:.4f}"}
         if self.recompute is not None:
+            self.row["Peak"] = _size(self.peaks["peak_mib"])
+            if self.later_steps:
+                saved, paid, took = (
+                    median(step[key] for step in self.later_steps)
+                    for key in ("freed_mib", "overhead_time_pct", "step_ms")
+                )
+                self.row |= {
+                    "Saved": _size(saved),
+                    "Time paid": f"{paid:.1f}%",
+                    "Step": f"{took:.0f} ms",
+                }
             rows += trade_rows(self.later_steps, **self.peaks)
             if self.engine is not None:
                 rows.append(("Engine", self.engine))

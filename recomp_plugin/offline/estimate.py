@@ -274,6 +274,13 @@ class Estimate:
             f"gradients {format_bytes(static.gradients_bytes)}, "
             f"Adam {format_bytes(static.optimizer_bytes)}\n"
         )
+        own = model.element_bytes
+        state = "8 Adam state, 4 master copy" if own == 2 else f"{2 * own} Adam state"
+        assumed = (
+            f"Assumed: {width:.0f} bytes per parameter: {own} weight, {own} gradient, {state}. "
+            "Nothing is left for a context or fragmentation."
+        )
+        text += f"{_paragraph(assumed)}\n"
         if model.vocab is None:
             return text + "Loss head and embedding: left out; add them with --vocab"
         return text + f"Loss head: {format_bytes(model.head_bytes)} at its peak"

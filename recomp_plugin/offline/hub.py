@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.offline.plan_model import plan_model
+from recomp_plugin.offline.plan_model import most_positions, plan_model
+from recomp_plugin.offline.setup import Setup
 from recomp_plugin.report.forecast import Forecast
 
 _LONGEST_DEFAULT = 2048
@@ -53,28 +54,30 @@ def plan_from_config(
     dtype: str | None = None,
     mixed: bool = False,
     attention: str | None = None,
-    optimizer: str = "adamw",
+    **setup: Any,
 ) -> Forecast:
-    """Plan ``source``, a hub name, folder or config file. ``dtype`` is a name in torch."""
+    """Plan ``source``, a hub name, folder or config file.
+
+    ``dtype`` is a name in torch, and ``setup`` goes to ``plan_model``.
+    """
+    Setup(**setup)
     with _quiet():
         config = _load_config(source)
         chosen = getattr(torch, dtype) if dtype else config.dtype or torch.float32
         model, task = _build(config, torch.float32 if mixed else chosen, attention)
         inputs, shape = _example(model, task, seq, batch)
-        kind = torch.optim.AdamW if optimizer == "adamw" else torch.optim.SGD
-        forecast = plan_model(
-            model,
-            kwargs=inputs,
-            optimizer=kind(model.parameters()),
-            autocast=chosen if mixed else None,
-            **vars(options),
-        )
+        # Adapters are in single precision, and trainers run them under autocast.
+        casts = mixed or (bool(setup.get("lora")) and chosen in (torch.bfloat16, torch.float16))
+        autocast = chosen if casts else None
+        forecast = plan_model(model, kwargs=inputs, autocast=autocast, **setup, **vars(options))
     count = sum(parameter.numel() for parameter in model.parameters())
     size = f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     precision = f"{'mixed ' * mixed}{str(chosen).removeprefix('torch.')}"
     forecast.title = f"{type(model).__name__}, {size} parameters, {precision}, {shape}"
-    if getattr(config, "quantization_config", None):
-        forecast.remarks.append("The config's quantisation is ignored: all weights are trained.")
+    if rank := setup.get("lora"):
+        forecast.title += f", LoRA of rank {rank} on all linear layers{' under autocast' * casts}"
+    if getattr(config, "quantization_config", None) and not setup.get("quantize"):
+        forecast.remarks.append("The config's quantisation is ignored. Say --quantize to count it.")
     return forecast
 
 
@@ -106,7 +109,7 @@ def _load_config(source: str) -> Any:
     is_local = bool(source) and path.exists()
     if is_local:
         file = path / "config.json" if path.is_dir() else path
-        settings = _read_file(file, transformers.CONFIG_MAPPING)
+        settings = _read_file(file)
         _check_limits(settings, source)
     elif source[:1] in "/.~" or source.endswith(".json") or source.count("/") > 1:
         raise ConfigError(f"{source!r} does not exist. {_SOURCES}")
@@ -118,6 +121,12 @@ def _load_config(source: str) -> Any:
                 folder if is_local else source, trust_remote_code=False
             )
     except Exception as error:
+        if isinstance(error, ValueError) and "does not recognize this architecture" in str(error):
+            raise ConfigError(
+                f"The model_type of {source!r} is unknown to transformers, which says: "
+                f"{' '.join(str(error).split())} Or build the model in Python, and call "
+                "recomp_plugin.plan_model."
+            ) from error
         if is_local or not isinstance(error, OSError):
             raise ConfigError(f"The config of {source!r} is broken: {_cause(error)}.") from error
         raise ConfigError(
@@ -144,7 +153,7 @@ def _check_limits(settings: Any, source: str, name: str = "") -> None:
         )
 
 
-def _read_file(file: Path, known: Any) -> Any:
+def _read_file(file: Path) -> Any:
     try:
         settings = json.loads(file.read_bytes())
     except OSError as error:
@@ -154,11 +163,6 @@ def _read_file(file: Path, known: Any) -> Any:
     kind = settings.get("model_type") if isinstance(settings, dict) else None
     if not isinstance(kind, str):
         raise ConfigError(f"{str(file)!r} has no model_type. Name one, such as 'llama'.")
-    if kind not in known:
-        raise ConfigError(
-            f"model_type {kind!r} in {str(file)!r} is unknown to transformers. Upgrade it, or "
-            "build the model in Python and call recomp_plugin.plan_model."
-        )
     return settings
 
 
@@ -205,8 +209,7 @@ def _example(model: Any, task: str, seq: int | None, batch: int) -> tuple[dict[s
         text = config.get_text_config()
         most = getattr(text, "max_position_embeddings", None)
         length = seq or min(most or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
-        tables = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
-        if most and length > most and tables & {most, most + 2} - {text.vocab_size}:
+        if length > most_positions(model) == most:
             raise ConfigError(f"--seq {length} is too long: this model has {most} positions.")
         # Beyond this the tokens alone would take gigabytes.
         ids = tokens(length) if batch * length < 1 << 24 else floats(length).long()

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-import bisect
-import math
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from recomp_plugin._torch.tensors import tensors_in, tree_map_only
-from recomp_plugin.config import Options
-from recomp_plugin.devices import device_for
+from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin.config import HOST, Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.execute.loss.watch import LossWatch
+from recomp_plugin.offline.adapters import NF4, QuantisedMatMul, with_adapters
+from recomp_plugin.offline.scaling import Scaling, length_of, resized
+from recomp_plugin.offline.setup import ADAMW, ADAMW_8BIT, Setup
 from recomp_plugin.planning.placement import LossHead
-from recomp_plugin.planning.planner import Planner, Prediction
-from recomp_plugin.planning.timeline import MemoryLimits
-from recomp_plugin.planning.trace import Costs, Trace
-from recomp_plugin.policies import POLICIES
-from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
-from recomp_plugin.runtime.layers import find_layers
-from recomp_plugin.runtime.optimizers import bytes_on, state_bytes, step_bytes
+from recomp_plugin.planning.planner import Planner
+from recomp_plugin.planning.trace import Trace
+from recomp_plugin.report.forecast import Footprint, Forecast
+from recomp_plugin.runtime.layers import find_layers, vocabulary_of
 from recomp_plugin.tracing.dry_run import dry_run
 
-_MOST_EXAMPLES = 1 << 24
+_USUAL_RANK = 16
+_SHARD_COUNTS = 2, 4, 8, 16, 32, 64
+_SHORTEST_TRACED = 64
 
 
 def plan_model(
@@ -36,8 +36,12 @@ def plan_model(
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     loss: Callable[[Any], Tensor] | None = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | str | None = None,
     autocast: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    lora: int | None = None,
+    quantize: str | None = None,
+    shards: int = 1,
     **options: Any,
 ) -> Forecast:
     """Plan one training step of ``model(*args, **kwargs)`` on fake tensors.
@@ -46,11 +50,18 @@ def plan_model(
 
     Args:
         model: Traced in the mode that it is in, so call ``train()`` first.
-        args: Example inputs. Their first dimension is taken to be the batch.
+        args: Example inputs. Their first dimension is taken to be the batch, and the second of
+            the first matrix of integers to be the sequence.
         kwargs: Example inputs that go by keyword.
         loss: Turns the output into the loss. By default, the model's own or its outputs' sum.
-        optimizer: Whose state counts against ``memory_budget``. By default, AdamW's.
+        optimizer: Whose state counts against ``memory_budget``; or ``"adamw"``, the default,
+            ``"adamw8bit"`` or ``"sgd"``.
         autocast: The type of mixed precision, if any.
+        device: ``"cpu"`` or ``"cuda"``, which need not be here. By default, the model's. For
+            ``"cuda"``, ``memory_budget`` is the card's memory, and a part of it is left free.
+        lora: Freeze the model, and train adapters of this rank on its layers' linear layers.
+        quantize: ``"nf4"`` or ``"int8"``, for the weights under those adapters.
+        shards: The devices over which FSDP2 shards the static state.
         **options: See ``Options``. A budget that cannot be met is reported, not raised.
     """
     settings = Options.from_keywords(options)
@@ -61,116 +72,146 @@ def plan_model(
     inputs = args, dict(kwargs or {})
     if not tensors_in(inputs):
         raise ConfigError("plan_model needs example inputs: tensors, by position or in kwargs=.")
-    layers = find_layers(model, settings.selectors) or [("", model)]
-    batch = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 1)
-
-    def forward(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return twin(*args, **kwargs) if loss is None else loss(twin(*args, **kwargs))
-
-    @cache
-    def trace(size: int) -> Trace:
-        positional, named = inputs if size == batch else _with_batch(inputs, batch, size)
-        watch = LossWatch(LossHead.RESIDENT)
-        return dry_run(model, layers, positional, named, forward, autocast=autocast, loss=watch)
-
-    planner = Planner(trace(batch), settings)
-    footprint = _footprint(model, optimizer, settings)
-    forecast = Forecast(planner.decide(planner.costs, _limits(footprint)), footprint)
-    forecast.title = f"{type(model).__name__}, batch {batch}"
-    if settings.has_budget:
-        try:
-            forecast.largest_batches = _Batches(trace, batch, settings, footprint).largest()
-        except ConfigError as error:
-            forecast.remarks.append(f"Other batch sizes could not be traced. {error}")
-    return forecast
+    if device is None:
+        device = "cuda" if any(parameter.is_cuda for parameter in model.parameters()) else "cpu"
+    kind = str(device).partition(":")[0]
+    setup = Setup(kind, lora, quantize, shards, ADAMW if optimizer is None else optimizer)
+    return _Question(model, inputs, loss, autocast, settings).answer(setup)
 
 
-def _with_batch(inputs: Any, old: int, new: int) -> Any:
-    def resize(tensor: Tensor) -> Tensor:
-        if not tensor.dim() or len(tensor) != old:
-            return tensor
-        source = tensor.detach().to("meta") if tensor.is_floating_point() else tensor
-        rows = torch.arange(new, device=source.device) % old
-        return source[rows].requires_grad_(tensor.requires_grad)
-
-    return tree_map_only(Tensor, resize, inputs)
-
-
-def _footprint(model: nn.Module, optimizer: Optimizer | None, options: Options) -> Footprint:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device = trained[0].device if trained else torch.device("cpu")
-    if optimizer is None and trained:
-        optimizer = torch.optim.AdamW(trained)
-    static = {
-        "weights": bytes_on(device, [*model.parameters(), *model.buffers()]),
-        "gradients": bytes_on(device, trained),
-        "optimizer": state_bytes(optimizer, device)[1] if optimizer else 0,
-    }
-    sizes = map(options.size, ("memory_budget", "activation_budget"))
-    memory, activations = (
-        size.resolve(device_for(device).memory().capacity) if size else None for size in sizes
-    )
-    return Footprint(static, step_bytes(optimizer, device) if optimizer else 0, memory, activations)
-
-
-def _limits(footprint: Footprint) -> MemoryLimits:
-    gradients = footprint.static["gradients"]
-    total = (footprint.memory_budget or math.inf) - footprint.static_bytes + gradients
-    return MemoryLimits(footprint.activation_budget or math.inf, total, gradients)
-
-
-class _Batches:
-    """Each size in a step is linear in the batch, so two traces give all the others."""
+class _Question:
+    """One model and batch, which may be planned under several set-ups."""
 
     def __init__(
-        self, trace: Callable[[int], Trace], batch: int, options: Options, footprint: Footprint
+        self,
+        model: nn.Module,
+        inputs: Any,
+        loss: Callable[[Any], Tensor] | None,
+        autocast: torch.dtype | None,
+        options: Options,
     ) -> None:
-        self._trace = trace
-        self._batch = batch
-        self._options = options
-        self._footprint = footprint
-        self._planners: dict[tuple[int, str], Planner] = {}
+        self._model, self._inputs, self._loss = model, inputs, loss
+        self._autocast, self._options = autocast, options
+        self._batch = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 1)
+        self._length = length_of(inputs)
+        self._models: dict[Any, tuple[nn.Module, Named]] = {}
+        self._traces: dict[Any, Trace] = {}
 
-    def largest(self) -> dict[str, LargestBatch]:
-        if self._footprint.static_bytes >= (self._footprint.memory_budget or math.inf):
-            return dict.fromkeys(POLICIES, LargestBatch(0, None, None))
-        return {policy: self._largest_under(policy) for policy in POLICIES}
+    def answer(self, setup: Setup) -> Forecast:
+        options, footprint = self._options, self._footprint(setup)
+        planner = Planner(self._trace(setup), options)
+        forecast = Forecast(planner.decide(planner.costs, footprint.limits()), footprint)
+        forecast.title = f"{type(self._model).__name__}, batch {self._batch}"
+        if not options.has_budget:
+            return forecast
+        try:
+            forecast.largest_batches = self._batches(setup).largest(options, footprint)
+            if self._length is not None:
+                forecast.largest_sequences = self._sequences(setup).largest(options, footprint)
+        except ConfigError as error:
+            forecast.remarks.append(f"Other sizes could not be traced. {error}")
+        if not forecast.fits:
+            forecast.remedies = list(self._remedies(setup, forecast))
+        return forecast
 
-    def _largest_under(self, policy: str) -> LargestBatch:
-        def too_large(size: int) -> bool:
-            # Whatever it plans later, selective learns in a step that drops as much as full.
-            prediction = self._decide("full" if POLICIES[policy].searches else policy, size)
-            return not self._footprint.holds(prediction)
+    def _built(self, setup: Setup) -> tuple[nn.Module, Named]:
+        key = setup.lora, setup.quantize
+        if key not in self._models:
+            model = self._model
+            layers = find_layers(model, self._options.selectors) or [("", model)]
+            if setup.lora:
+                model = with_adapters(model, layers, setup.lora, setup.quantize)
+            self._models[key] = model, [(name, model.get_submodule(name)) for name, _ in layers]
+        return self._models[key]
 
-        end = 2
-        while end < _MOST_EXAMPLES and not too_large(end):
-            end *= 2
-        size = bisect.bisect_left(range(1, end), True, lo=end // 2 - 1, key=too_large)
-        if not size:
-            return LargestBatch(0, None, None)
-        prediction = self._decide(policy, size)
-        return LargestBatch(size, self._footprint.peak(prediction), prediction.overhead_flops_pct)
+    def _footprint(self, setup: Setup) -> Footprint:
+        return setup.footprint(*self._built(setup), self._options)
 
-    def _decide(self, policy: str, size: int) -> Prediction:
-        traced, costs = self._costs(size)
-        if (traced, policy) not in self._planners:
-            options = self._options.under(policy)
-            self._planners[traced, policy] = Planner(self._trace(traced), options)
-        return self._planners[traced, policy].decide(costs, _limits(self._footprint))
+    def _trace(self, setup: Setup, batch: int | None = None, length: int | None = None) -> Trace:
+        key = setup.lora, setup.quantize, batch or self._batch, length or self._length
+        if key not in self._traces:
+            inputs = resized(self._inputs, 0, self._batch, batch or self._batch)
+            if length and self._length:
+                inputs = resized(inputs, 1, self._length, length)
+            (model, layers), watch = self._built(setup), LossWatch(LossHead.RESIDENT)
+            watch.vocabulary = vocabulary_of(model, layers)
+            self._traces[key] = dry_run(
+                model,
+                layers,
+                inputs[0],
+                inputs[1],
+                self._forward,
+                autocast=self._autocast,
+                loss=watch,
+                device=setup.imagined,
+                replayable=(*self._options.vouched, QuantisedMatMul),
+            )
+        return self._traces[key]
 
-    def _costs(self, size: int) -> tuple[int, Costs]:
-        """A traced batch size, and its trace's costs at ``size``."""
-        # A batch of one turns copies into views, so it says nothing of the others.
+    def _forward(self, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output = twin(*args, **kwargs)
+        return output if self._loss is None else self._loss(output)
+
+    def _batches(self, setup: Setup) -> Scaling:
         low = max(2, self._batch)
-        high = 2 * low
-        if size in (1, self._batch) or not self._is_linear(low, high):
-            return size, self._trace(size).costs()
-        first, second = self._trace(low).costs(), self._trace(high).costs()
-        share = (size - low) / (high - low)
-        sizes = (first.sizes + share * (second.sizes - first.sizes)).clip(0)
-        flops = (first.flops + share * (second.flops - first.flops)).clip(0)
-        return low, Costs(sizes.round(), flops, first.seconds)
+        return Scaling(lambda size: self._trace(setup, batch=size), (low, 2 * low))
 
-    def _is_linear(self, low: int, high: int) -> bool:
-        first, second = self._trace(low), self._trace(high)
-        return (len(first.buffers), len(first.flops)) == (len(second.buffers), len(second.flops))
+    def _sequences(self, setup: Setup) -> Scaling:
+        assert self._length is not None
+        most = most_positions(self._model)
+        longest = min(max(self._length, _SHORTEST_TRACED), most)
+        points = [longest - step * max(1, longest // 4) for step in range(3)]
+        return Scaling(lambda size: self._trace(setup, length=size), points, most)
+
+    def _fits(self, setup: Setup, options: Options) -> bool:
+        footprint = self._footprint(setup)
+        if footprint.is_full:
+            return False
+        planner = Planner(self._trace(setup), options.under("full"))
+        return footprint.holds(planner.decide(planner.costs, footprint.limits(), quickly=True))
+
+    def _remedies(self, setup: Setup, forecast: Forecast) -> Iterator[str]:
+        """Changes that would each make it fit. Two go together only if neither does alone."""
+        options = self._options
+        if not options.rules.can_drop_everything and self._fits(setup, options):
+            yield "--policy selective"
+        for found, words in (
+            (forecast.largest_batches, "a batch of {}"),
+            (forecast.largest_sequences, "{} tokens"),
+        ):
+            if options.policy in found and found[options.policy].batch:
+                yield words.format(found[options.policy].batch)
+        away = replace(options.under("full"), offload=options.offload or HOST)
+        changes = {"--offload": away, "--no-exact": replace(options, exact=False)}
+        alone = [flag for flag, changed in changes.items() if self._fits(setup, changed)]
+        yield from alone
+        if not alone and self._fits(setup, replace(away, exact=False)):
+            yield "--offload with --no-exact"
+        if setup.optimizer == ADAMW and self._fits(replace(setup, optimizer=ADAMW_8BIT), options):
+            yield f"--optimizer {ADAMW_8BIT}"
+        yield from self._adapters(setup)
+        counts = (count for count in _SHARD_COUNTS if count > setup.shards)
+        if count := next((n for n in counts if self._fits(replace(setup, shards=n), options)), 0):
+            yield f"--shards {count}"
+
+    def _adapters(self, setup: Setup) -> Iterator[str]:
+        rank = setup.lora or _USUAL_RANK
+        flag = "" if setup.lora else f"--lora {rank} "
+        for words, kind in ((flag.strip(), setup.quantize), (f"{flag}--quantize {NF4}", NF4)):
+            try:
+                changed = replace(setup, lora=rank, quantize=kind)
+                if changed != setup and self._fits(changed, self._options):
+                    yield words
+                    return
+            except ConfigError:  # This model, or its optimizer, takes no adapters.
+                return
+
+
+def most_positions(model: nn.Module) -> int:
+    """How long a sequence a table of learnt positions allows."""
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    most = getattr(text, "max_position_embeddings", None) or 0
+    tables = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
+    is_learnt = tables & {most, most + 2} - {getattr(text, "vocab_size", None)}
+    return most if most and is_learnt else 1 << 24

@@ -27,6 +27,8 @@ class Span:
     flops: int
     decision: str
     reason: str
+    # Within the layer, in the order of forward.
+    modules: tuple[str, ...] = ()
 
     @property
     def rho(self) -> float | None:
@@ -93,7 +95,7 @@ def _droppable(prediction: Prediction, layer: Layer, choice: Choice) -> tuple[li
         placement = _placement(graph, ops) if after <= choice else KEEP
         reason = placement.reason or _reason(prediction, tier, placement, flops / max(freed, 1))
         names = tuple(graph.ops[i].name for i in ops)
-        return Span(tier, names, freed, flops, placement.name, reason)
+        return Span(tier, names, freed, flops, placement.name, reason, _modules(layer, ops))
 
     spans: list[Span] = []
     dropped = [graph.needed(choice & corner) for corner in corners] + [choice]
@@ -106,6 +108,10 @@ def _droppable(prediction: Prediction, layer: Layer, choice: Choice) -> tuple[li
             marks[max(1, len(marks) - 1) :] = [choice]  # The rest frees nothing by itself.
         spans += map(span, marks, marks[1:])
     return spans, marks[-1]
+
+
+def _modules(layer: Layer, ops: Sequence[int]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(layer.call.operations[index].module for index in ops))
 
 
 def _placement(graph: Graph, ops: Sequence[int]) -> Placement:
@@ -150,6 +156,7 @@ def _pinned(
     """What stays even at the leanest, grouped by why."""
     graph, timeline = layer.graph, prediction.planner.timeline
     sizes: Counter[tuple[str, str]] = Counter()
+    makers: dict[tuple[str, str], list[int]] = {}
     for index in sorted(graph.kept(leanest) | (set(graph.saves) - graph.wanted)):
         value = graph.values[index]
         buffer = int(layer.buffers[value.buffer])
@@ -163,7 +170,10 @@ def _pinned(
             why = value.pin or "overwritten after it was read"
         elif op and op.kind is Kind.FUSED_ATTENTION and why != LAYER_OUTPUT:
             why = "fused attention, skipped"
-        sizes[why, op.name if op and op.pin else ""] += int(prediction.costs.sizes[buffer])
+        key = why, op.name if op and op.pin else ""
+        sizes[key] += int(prediction.costs.sizes[buffer])
+        makers.setdefault(key, []).extend([value.producer] * (op is not None))
     for (why, name), size in sizes.items():
         if size:
-            yield Span(PINNED, (name,) if name else (), size, 0, KEEP.name, why)
+            modules = _modules(layer, makers[why, name])
+            yield Span(PINNED, (name,) if name else (), size, 0, KEEP.name, why, modules)

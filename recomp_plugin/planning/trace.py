@@ -98,6 +98,8 @@ class Operation:
     placement: Placement = RECOMPUTE
     # Whether the traced step itself left its results to be rebuilt.
     was_dropped: bool = False
+    # The name of the module that ran it, within the layer.
+    module: str = ""
 
 
 @dataclass(slots=True)
@@ -201,6 +203,8 @@ class Trace:
     unfollowed: str = ""
     # Views made in forward. Each has a node, and no operator's entry.
     views: int = 0
+    # The most rows that any logits have.
+    logit_rows: int = 0
     link: LinkFacts = field(default_factory=LinkFacts)
     loss_out_of_reach: bool = False
     # The ways that its loss head can take beside the plain one, and the one that it took.

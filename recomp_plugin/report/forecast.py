@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.report import frontier, plots
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.text import paragraph, table
@@ -23,10 +24,30 @@ class Footprint:
     optimizer_step: int
     memory_budget: int | None
     activation_budget: int | None
+    # Of ``memory_budget``, what is left free; and the share by which a prediction is raised.
+    reserve: int = 0
+    margin: float = MemoryLimits.margin
+    assumptions: Sequence[str] = ()
 
     @property
     def static_bytes(self) -> int:
         return sum(self.static.values())
+
+    @property
+    def usable(self) -> float:
+        return (self.memory_budget or math.inf) - self.reserve
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no step at all can fit."""
+        return self.static_bytes + self.optimizer_step >= self.usable
+
+    def limits(self) -> MemoryLimits:
+        gradients = self.static["gradients"]
+        total = self.usable - self.static_bytes + gradients
+        return MemoryLimits(
+            self.activation_budget or math.inf, total, gradients, margin=self.margin
+        )
 
     def peak(self, prediction: Prediction) -> int:
         """As ``memory_budget`` counts it, through the optimizer's step."""
@@ -34,11 +55,11 @@ class Footprint:
         return beside + prediction.peak_with_update(self.optimizer_step)
 
     def holds(self, prediction: Prediction) -> bool:
-        return prediction.fits and self.peak(prediction) <= (self.memory_budget or math.inf)
+        return prediction.fits and self.peak(prediction) <= self.usable
 
 
 class LargestBatch(NamedTuple):
-    """The most examples that fit under a policy, and that step's peak and cost if any do."""
+    """The most examples, or tokens, that fit under a policy, and that step's peak and cost if any do."""
 
     batch: int
     peak_bytes: int | None
@@ -46,14 +67,17 @@ class LargestBatch(NamedTuple):
 
 
 class Forecast(Plan):
-    """What ``plan_model`` returns. ``largest_batches`` is empty without a budget."""
+    """What ``plan_model`` returns. The largest sizes need a budget."""
 
     def __init__(self, prediction: Prediction, footprint: Footprint) -> None:
         super().__init__(prediction)
         self.footprint = footprint
         self.title = ""
         self.largest_batches: dict[str, LargestBatch] = {}
+        self.largest_sequences: dict[str, LargestBatch] = {}
         self.remarks: list[str] = []
+        # If it does not fit, changes that would each make it.
+        self.remedies: list[str] = []
 
     @property
     def peak_bytes(self) -> int:
@@ -74,13 +98,17 @@ class Forecast(Plan):
             "memory_budget_bytes": self.footprint.memory_budget,
             "activation_budget_bytes": self.footprint.activation_budget,
             "largest_batch": {policy: found.batch for policy, found in largest},
+            "largest_sequence": {p: found.batch for p, found in self.largest_sequences.items()},
+            "reserved_bytes": self.footprint.reserve,
+            "assumptions": list(self.footprint.assumptions),
+            "remedies": list(self.remedies),
         }
 
     def plot(self, path: str | Path) -> None:
         """Draw the frontier and memory through one step, as .png, .svg or .pdf."""
         footprint = self.footprint
         static = 0 if footprint.memory_budget is None else footprint.static_bytes
-        budget = footprint.memory_budget or footprint.activation_budget
+        budget = int(footprint.usable) if footprint.memory_budget else footprint.activation_budget
         plots.save(
             path,
             frontier.frontier(self.prediction, static, budget),
@@ -89,44 +117,52 @@ class Forecast(Plan):
         )
 
     def __str__(self) -> str:
+        """One screen, the verdict first. ``spans`` gives the rest."""
         footprint = self.footprint
         state = ", ".join(f"{name} {format_bytes(n)}" for name, n in footprint.static.items())
         lines = [
+            self._verdict(),
             self.title,
             f"Static state: {format_bytes(footprint.static_bytes)} ({state})",
-            f"Peak with static state: {format_bytes(self.peak_bytes)}. {self._verdict()}",
+            f"Assumed: {' '.join(footprint.assumptions)}",
             *self.remarks,
         ]
         parts = ["\n".join(map(paragraph, lines))]
-        if self.largest_batches:
-            rows = [
-                [
-                    policy,
-                    str(batch),
+        if self.largest_batches and not footprint.is_full:
+            parts.append(self._largest())
+        return "\n\n".join([*parts, self.summary()])
+
+    def _largest(self) -> str:
+        title, headers = "The largest batch that fits", ["policy", "batch", "peak", "extra FLOPs"]
+        columns = [self.largest_batches]
+        if self.largest_sequences:
+            title += " at this length, and the longest at this batch"
+            headers += ["tokens", *headers[2:]]
+            columns.append(self.largest_sequences)
+        rows = [[policy] for policy in self.largest_batches]
+        for row in rows:
+            for size, peak, pct in (column[row[0]] for column in columns):
+                row += [
+                    str(size),
                     *(("", "") if peak is None else (format_bytes(peak), f"{pct:.1f}%")),
                 ]
-                for policy, (batch, peak, pct) in self.largest_batches.items()
-            ]
-            headers = ["policy", "largest batch", "peak", "extra FLOPs"]
-            parts.append(f"The largest batch that fits:\n{table(rows, headers, 'lrrr')}")
-        return "\n\n".join([*parts, super().__str__()])
+        return f"{title}:\n{table(rows, headers, 'l')}"
 
     def _verdict(self) -> str:
-        footprint = self.footprint
+        footprint, peak = self.footprint, format_bytes(self.peak_bytes)
         budgets = {"memory": footprint.memory_budget, "activation": footprint.activation_budget}
         given = " and ".join(
             f"the {name} budget of {format_bytes(size)}" for name, size in budgets.items() if size
         )
         if not given:
-            return "Give a memory budget to see the largest batch that fits under each policy."
+            return f"It peaks at {peak} with static state. Give a memory budget to see what fits."
+        if footprint.reserve:
+            given += f", of which {format_bytes(max(0, footprint.usable))} is usable"
         if self.fits:
-            return f"It fits {given}."
-        if footprint.static_bytes + footprint.optimizer_step > (
-            footprint.memory_budget or math.inf
-        ):
-            return (
-                f"It does not fit {given}, which static state and the optimizer's step exceed "
-                "alone. Recomputation cannot help with that: shard it (FSDP), train fewer "
-                "parameters (LoRA), or use lower precision or an optimizer with less state."
-            )
-        return f"It does not fit {given}. The plan below is the leanest that the policy allows."
+            return f"It fits {given}. It peaks at {peak} with static state."
+        text = f"It does not fit {given}: the leanest plan peaks at {peak}."
+        if footprint.is_full:
+            text += " Recomputation cannot help, since static state leaves no room."
+        if self.remedies:
+            return f"{text} It would with any of: {'; '.join(self.remedies)}."
+        return f"{text} No one change is enough: try --lora, --quantize and --shards together."

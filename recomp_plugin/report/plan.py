@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -77,6 +77,7 @@ class Plan:
         folded: dict[tuple[Span, ...], list[str]] = {}
         for layer, spans in zip(prediction.planner.layers, layer_spans(prediction), strict=True):
             name, repeat = layer.call.key
+            spans = tuple(replace(span, bytes=max(0, span.bytes)) for span in spans)
             folded.setdefault(spans, []).append(f"{name} (call {repeat + 1})" if repeat else name)
         every = [span for spans, names in folded.items() for span in spans * len(names)]
         freed = prediction.freed_bytes - sum(span.bytes for span in every if span.decision != _KEEP)
@@ -84,12 +85,14 @@ class Plan:
         flops = round(prediction.replayed_flops) - sum(
             s.flops for s in every if s.decision != _KEEP
         )
+        groups = [(tuple(names), list(spans)) for spans, names in folded.items()]
+        kept, freed = _settle(groups, kept, is_kept=True), _settle(groups, freed, is_kept=False)
         rest = [Span(PINNED, (), kept, 0, _KEEP, "embeddings, loss head")]
         if freed or flops:
             why = "within sqrt segments" if prediction.segment > 1 else "shared anchors, seeds"
             why = f"loss head, {why}" if prediction.loss_head in placement.DEFERRED else why
             rest.append(Span(PINNED, (), freed, flops, _DROP, why))
-        return [*((tuple(names), spans) for spans, names in folded.items()), ((), tuple(rest))]
+        return [*((names, tuple(spans)) for names, spans in groups), ((), tuple(rest))]
 
     @cached_property
     def tiers(self) -> list[dict[str, Any]]:
@@ -143,6 +146,7 @@ class Plan:
         spans = [
             asdict(span)
             | {"layers": list(names), "operators": list(span.operators), "rho": span.rho}
+            | {"modules": list(span.modules)}
             | {"bytes": span.bytes * max(1, len(names)), "flops": span.flops * max(1, len(names))}
             for names, group in self.groups
             for span in group
@@ -183,7 +187,7 @@ class Plan:
                 "total",
                 saved,
                 "",
-                format_bytes(prediction.freed_bytes),
+                format_bytes(max(0, prediction.freed_bytes)),
                 _flops(prediction.replayed_flops),
             ]
         )
@@ -201,16 +205,34 @@ class Plan:
         return "\n".join([paragraph(heading), tiers, *map(paragraph, notes)])
 
     def __str__(self) -> str:
-        parts = [self.summary()]
+        return f"{self.summary()}\n\n{self.spans()}"
+
+    def spans(self) -> str:
+        """A table of the spans of each kind of layer."""
+        parts = []
         for names, spans in self.groups:
             rows = [_cells(span) for span in spans]
             title = f"{fold_names(names)}{', each' * (len(names) > 1)}" if names else _OUTSIDE
-            headers = ["span", "bytes", "FLOPs", "ρ", "plan", "reason"]
+            headers = ["modules", "bytes", "FLOPs", "ρ", "plan", "reason"]
             parts.append(f"{paragraph(title + ':')}\n{table(rows, headers, 'lrrrll')}")
         return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return f"<Plan: activation peak {format_bytes(self.activation_peak_bytes)}>"
+
+
+def _settle(groups: list[tuple[tuple[str, ...], list[Span]]], rest: int, is_kept: bool) -> int:
+    """Take a remainder that is below zero off the largest spans, and return what is left.
+
+    It is what dropping costs, such as seeds and anchors that several layers share.
+    """
+    places = [(spans, at, len(names)) for names, spans in groups for at in range(len(spans))]
+    for spans, at, count in sorted(places, key=lambda place: -place[0][place[1]].bytes):
+        span = spans[at]
+        if rest < 0 and span.decision == (_KEEP if is_kept else _DROP):
+            taken = min(span.bytes, -(rest // count))
+            spans[at], rest = replace(span, bytes=span.bytes - taken), rest + taken * count
+    return max(0, rest)
 
 
 def fold_names(names: Sequence[str]) -> str:
@@ -226,13 +248,19 @@ def fold_names(names: Sequence[str]) -> str:
 
 def _cells(span: Span) -> list[str]:
     return [
-        textwrap.fill(_operators(span), 24),
+        textwrap.fill(_label(span), 26),
         format_bytes(span.bytes),
         _flops(span.flops) if span.flops else "",
         _rho(span.rho),
         span.decision,
         textwrap.fill(span.reason, 16),
     ]
+
+
+def _label(span: Span) -> str:
+    """Its first and last module. The layer's own code has none, and goes by its operators."""
+    modules = [name for name in span.modules if name]
+    return " → ".join(dict.fromkeys(modules[:1] + modules[-1:])) or _operators(span)
 
 
 def _operators(span: Span) -> str:

@@ -58,6 +58,7 @@ class ProvisionalPlan:
         }
 
     def summary(self) -> str:
+        """What is printed at set-up."""
         options, count = self.options, len(self.layers)
         state = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.static.items())
         budgets = [
@@ -70,19 +71,19 @@ class ProvisionalPlan:
             f"Layers: {count} layer{'s' * (count != 1)} of {', '.join(self.layer_classes)} "
             f"({fold_names(self.layers)})",
             f"Static state: {format_bytes(sum(self.static.values()))} ({state})",
-            f"Device limit: {format_bytes(self.device_limit)} on {self.device}, after a margin of "
-            f"{self.margin:.0%} of its free memory for fragmentation",
+            f"Device limit: {format_bytes(self.device_limit)} on {self.device}, with "
+            f"{self.margin:.0%} of what is free left for fragmentation",
             *self.notes,
-            "Provisional tiers, in FLOPs per byte freed; the first step measures them:",
         ]
+        return "\n".join(map(paragraph, lines))
+
+    def __str__(self) -> str:
+        title = "Provisional tiers, in FLOPs per byte freed; the first step measures them:"
         rows = [
             [TIER_TITLES[tier] + " (unless fused)" * (tier == ATTENTION), _range(rho)]
             for tier, rho in self.tiers.items()
         ]
-        return "\n".join([*map(paragraph, lines), table(rows, ["tier", "ρ"], "lr")])
-
-    def __str__(self) -> str:
-        return self.summary()
+        return "\n".join([self.summary(), title, table(rows, ["tier", "ρ"], "lr")])
 
 
 def _range(rho: tuple[float, float] | None) -> str:

@@ -27,5 +27,5 @@ def printable(text: str) -> str:
     """``text`` as standard output can take it, even if that cannot encode Greek."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf"):
-        text = text.replace("  ρ", "rho").replace("²", "^2")
+        text = text.replace("  ρ", "rho").replace("²", "^2").replace(" → ", " > ")
     return text.encode(encoding, "replace").decode(encoding)

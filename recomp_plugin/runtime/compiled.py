@@ -14,6 +14,8 @@ from torch import nn
 from recomp_plugin._torch import compiler
 from recomp_plugin._torch.modules import children_of
 from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin.devices import CPU
+from recomp_plugin.devices.imagined import IMAGINED_CUDA
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.execute.compiled import Counts
 from recomp_plugin.execute.loss.watch import LossWatch
@@ -192,6 +194,8 @@ class CompiledPlans:
                 autocast=dtype,
                 keep_values=not self.is_whole,
                 loss=None if self.is_whole else LossWatch(LossHead.BLOCKS),
+                device=IMAGINED_CUDA if controller.statics.device.is_asynchronous else CPU,
+                replayable=controller.options.vouched,
             )
         except ConfigError as error:
             traces.clear()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from recomp_plugin.errors import RecomputeWarning
 from recomp_plugin.parallel.agreement import is_rank_zero
@@ -17,9 +19,17 @@ class Notices:
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            warnings.warn(message, RecomputeWarning, stacklevel=2)
+            with _beside_progress_bars():
+                warnings.warn(message, RecomputeWarning, stacklevel=2)
 
 
 def announce(report: Callable[[], str]) -> None:
     if is_rank_zero():
-        print(f"\n{printable(report())}\n", flush=True)
+        with _beside_progress_bars():
+            print(printable(report()), flush=True)
+
+
+def _beside_progress_bars() -> AbstractContextManager[object]:
+    """Clears tqdm's bars, and draws them again afterwards. Rich does that by itself."""
+    module = sys.modules.get("tqdm")
+    return nullcontext() if module is None else module.tqdm.external_write_mode()

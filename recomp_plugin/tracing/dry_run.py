@@ -16,14 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, unpatched_backward
 from recomp_plugin._torch.fake import NEEDS_DATA
+from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.tensors import tensors_in
-from recomp_plugin.devices import CPU
+from recomp_plugin.devices import CPU, Device
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.planning.program import KEEP_ALL
 from recomp_plugin.planning.trace import Trace
-from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.known_kernels import KnownKernels
+from recomp_plugin.tape.tape import ObservedHazards, Tape
+from recomp_plugin.tracing.as_cuda import OnDevice
 from recomp_plugin.tracing.fake import ShapeMode, ShapeTracer
 from recomp_plugin.tracing.loss_notes import LossNotes
 from recomp_plugin.tracing.signature import signature_of
@@ -63,17 +67,20 @@ def dry_run(
     autocast: torch.dtype | None = None,
     keep_values: bool = True,
     loss: LossWatch | None = None,
+    device: Device = CPU,
+    replayable: Sequence[str | type] = (),
 ) -> Trace:
     """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
 
     Without ``keep_values``, masks and positions are as opaque to the model as they are under the
-    compiler.
+    compiler. ``device`` is the CPU, or an imagined one.
     """
 
     def run() -> Trace:
         mode = ShapeMode(keep_values)
         twin = Twin(model, mode.stand_in)
-        step = _DryStep(twin(model), loss)
+        tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
+        step = _DryStep(twin(model), tape, loss)
         for name, module in layers:
             step.wrap(name or type(module).__name__, twin(module))
         fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
@@ -115,11 +122,22 @@ def _undisturbed() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _autocast_on_cpu(holder: object) -> Iterator[None]:
+    try:
+        patches.AUTOCAST_DEVICE.hold(holder)
+        current.is_dry_run = True
+        yield
+    finally:
+        current.is_dry_run = False
+        patches.AUTOCAST_DEVICE.release(holder)
+
+
 class _DryStep:
-    def __init__(self, model: nn.Module, loss: LossWatch | None) -> None:
+    def __init__(self, model: nn.Module, tape: Tape, loss: LossWatch | None) -> None:
         self._model, self._loss = model, loss
         tensors = itertools.chain(model.parameters(), model.buffers())
-        self._tracer = ShapeTracer(Tape(CPU), {id(t.untyped_storage()) for t in tensors})
+        self._tracer = ShapeTracer(tape, {id(t.untyped_storage()) for t in tensors})
         self._counts: Counter[str] = Counter()
 
     def wrap(self, name: str, module: nn.Module) -> None:
@@ -147,7 +165,8 @@ class _DryStep:
             if loss is not None:
                 loss.notes = tracer.loss_notes
                 loss.start()
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+            casts = torch.autocast("cpu", autocast, enabled=autocast is not None)
+            with casts, OnDevice(tracer.tape.device is not CPU), _autocast_on_cpu(self):
                 root = _loss_of(forward(self._model, *args, **kwargs))
             if loss is not None:
                 loss.end_forward()

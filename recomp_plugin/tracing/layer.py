@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from recomp_plugin._torch.autograd import innermost_hooks, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
+from recomp_plugin._torch.modules import running_module
 from recomp_plugin._torch.operators import schema_of
 from recomp_plugin._torch.tensors import is_weight, tensors_in
 from recomp_plugin.errors import ConfigError
@@ -49,6 +50,10 @@ class TracedLayer(Recorder):
         self._notes = notes
         self._ledger = notes.ledger
         self._call = call
+        layer = running_module()
+        self._names = (
+            {id(m): name for name, m in layer.named_modules()} if layer is not None else {}
+        )
         self._follows_hooks, self.uses_hooks = False, True
         # Under torch's checkpoint, its hooks, to which every save is passed on.
         self._checkpoint = innermost_hooks(True) if program is CHECKPOINTED else None
@@ -112,7 +117,7 @@ class TracedLayer(Recorder):
             return self.__torch_dispatch__(op.func, (), args, kwargs)
 
         key = (op, *((t.dtype, *t.shape, *t.stride()) for t in inputs if not pin))
-        repeats, is_tried = notes.repeats, notes.is_real and not pin
+        repeats, is_tried = notes.repeats, (notes.is_real or op.is_function) and not pin
         self._unrepeatable = repeats.known_reason(op, args, key) if is_tried else ""
         result, scratch = notes.call(op, args, kwargs, inputs, run)
         if op.is_pure and notes.is_real:
@@ -148,6 +153,7 @@ class TracedLayer(Recorder):
             in_place=op.in_place and not blank,
             reusable=not pin and op.twin is not None and can_overwrite(args[0], result),
         )
+        operation.module = self._names.get(id(running_module()), "")
         recipe = self._recipe_of(outputs)
         operation.was_dropped = recipe is not None and recipe.operator is not None
         if self.is_on_path(op):
@@ -232,6 +238,7 @@ class TracedLayer(Recorder):
                 [value],
                 [scratch],
                 placement=form.placement,
+                module=operation.module,
                 was_dropped=self._recipe_of([tensor]) is not None,
             )
         )

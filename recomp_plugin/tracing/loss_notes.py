@@ -13,7 +13,7 @@ from torch import Tensor
 from recomp_plugin._torch.modes import no_dispatch_modes
 from recomp_plugin._torch.operators import aten
 from recomp_plugin._torch.tensors import tensors_in
-from recomp_plugin.devices import Work, device_for
+from recomp_plugin.devices import Device, Work, device_for
 from recomp_plugin.planning.placement import DEFERRED, LossHead
 from recomp_plugin.planning.trace import NEVER, Buffer, Origin
 from recomp_plugin.tape.storage import is_plain, layout_of
@@ -43,6 +43,15 @@ class LossNotes:
     @property
     def is_tracing(self) -> bool:
         return self._ledger is not None
+
+    def device_of(self, where: torch.device) -> Device:
+        """A dry run may imagine another than its tensors are on."""
+        own = None if self._ledger is None else self._ledger.device
+        return own if own is not None and own.torch_device == where else device_for(where)
+
+    def note_rows(self, rows: int) -> None:
+        if self._ledger is not None:
+            self._ledger.trace.logit_rows = max(rows, self._ledger.trace.logit_rows)
 
     def close(self) -> None:
         self._ledger = self._timings = None
@@ -112,8 +121,8 @@ class LossNotes:
             return sum(self._ledger.device.expected_workspace(func, args, kwargs, result))
 
 
-def product_workspace(device: torch.device, left: Tensor, right: Tensor) -> int:
+def product_workspace(device: Device, left: Tensor, right: Tensor) -> int:
     with no_dispatch_modes():
         factors = layout_of(left), layout_of(right)
         result = factors[0].new_empty(len(left), right.shape[1])
-        return sum(device_for(device).expected_workspace(aten.mm.default, factors, {}, result))
+        return sum(device.expected_workspace(aten.mm.default, factors, {}, result))

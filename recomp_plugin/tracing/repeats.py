@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recomp_plugin._torch.listeners import current
-from recomp_plugin._torch.modes import no_dispatch_modes
+from recomp_plugin._torch.modes import no_dispatch_modes, under_fake_tensors
 from recomp_plugin._torch.settings import restored
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.planning.trace import Kind
@@ -79,7 +79,8 @@ class Repeats:
     def _try_pure(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
         if op.draws(args):  # Only a replay knows where its generator was.
             return ""
-        generator, scratch = self._device.generator(), Scratch()
+        generator = None if under_fake_tensors() else self._device.generator()
+        scratch = Scratch(self._device)
         is_modelled = not self._device.is_asynchronous and all(t.is_cpu for t in tensors_in(args))
         random = None if generator is None else (generator, generator.get_state())
         layer = current.layer

@@ -9,14 +9,15 @@ from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import Mode
 from recomp_plugin._torch.operators import call_cpu_kernel
 from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
-from recomp_plugin.devices import CPU
+from recomp_plugin.devices import Device
 from recomp_plugin.tape.storage import is_plain, storage_of
 
 
 class Scratch(Mode):
     """Follows the operators that the call runs in turn. A compiled kernel's own are not seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self.peak = self.level = 0
         self._alive: dict[int, weakref.ref[Any]] = {}
 
@@ -43,7 +44,7 @@ class Scratch(Mode):
                 self._alive[key] = weakref.ref(storage, lambda _, k=key, n=size: self._free(k, n))
                 self.level += size
         is_dense = all(map(is_plain, (*inputs, *outputs)))
-        terms = CPU.workspace(None, func, args, kwargs, result) if is_dense else []
+        terms = self._device.workspace(None, func, args, kwargs, result) if is_dense else []
         self.peak = max(self.peak, self.level + sum(terms))
         return result
 

@@ -91,13 +91,10 @@ def test_setup_and_the_first_step_are_reported(capsys):
     model, batch = GPT(), tokens()
     with attach(model) as handle:
         setup = capsys.readouterr().out
-        for words in (
-            "4 layers of Block (blocks.0-3)",
-            "Static state",
-            "Device limit",
-            "Provisional",
-        ):
+        for words in ("4 layers of Block (blocks.0-3)", "Static state", "Device limit"):
             assert words in setup
+        assert len(setup.splitlines()) <= 6 and "Provisional" not in setup
+        assert "Provisional" in str(handle.plan)
         assert handle.metrics == {}
         model(batch, batch).backward()
         assert "attention span" in capsys.readouterr().out
@@ -105,6 +102,16 @@ def test_setup_and_the_first_step_are_reported(capsys):
         assert capsys.readouterr().out == ""
         assert list(handle.metrics) == [f"recompute/{name}" for name in METRICS.split()]
         assert all(value > 0 for value in handle.metrics.values())
+
+
+def test_a_report_does_not_land_inside_a_progress_bar(capsys):
+    from tqdm import tqdm
+
+    model, batch = GPT(layers=2), tokens(1, 8)
+    with attach(model), tqdm(total=2, file=sys.stdout, bar_format="BAR"):
+        model(batch, batch).backward()
+    before, _, after = capsys.readouterr().out.partition("Recompute plan")
+    assert before.endswith("\r") and "BAR" in before and "BAR" in after
 
 
 def test_reports_print_to_a_stream_that_knows_no_greek():
@@ -137,7 +144,8 @@ def test_rows_add_up_to_the_totals(options):
     assert sum(tier["freed_bytes"] for tier in plan["tiers"]) == plan["freed_bytes"]
     # What no layer owns is a small remainder, not a place where errors hide.
     assert sum(abs(s["bytes"]) for s in dropped if not s["layers"]) < 0.03 * plan["freed_bytes"]
-    assert all(span["reason"] for span in plan["spans"])
+    assert all(span["reason"] and span["bytes"] >= 0 for span in plan["spans"])
+    assert {"qkv", "up"} <= {name for span in plan["spans"] for name in span["modules"]}
     text = str(handle.plan)
     assert max(map(len, text.splitlines())) <= 80
     assert "blocks.0-3, each:" in text or "activation_budget" in options

@@ -129,6 +129,6 @@ def answer(op: Operator, args: Any) -> Tensor | None:
         result = result.T
     head = gradient.cell.head
     if head.notes.is_tracing and op.base == "mm":
-        scratch = product_workspace(head.torch_device, *args)
+        scratch = product_workspace(head.device, *args)
         head.notes.passing(scratch + result.nbytes, PLAIN | RESIDENT)
     return result

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from recomp_plugin.devices import device_for
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.tracing.loss_notes import LossNotes
 
@@ -16,7 +15,7 @@ from recomp_plugin.tracing.loss_notes import LossNotes
 class Head:
     def __init__(self, way: LossHead, device: torch.device, notes: LossNotes) -> None:
         self.way = way
-        self.torch_device, self.device = device, device_for(device)
+        self.torch_device, self.device = device, notes.device_of(device)
         self.notes = notes
         # Once its step is over, any use of a deferred tensor makes it.
         self.is_open = True

@@ -50,6 +50,7 @@ class Projection(Node):
         self._made: object = None
         self._copies: object = None
         head.projections.add(self)
+        head.notes.note_rows(self.rows)
         head.notes.passing(self.nbytes + self._workspace(self.rows), PLAIN)
         self.prepare()
         if id(weight.untyped_storage()) in GATHERED:  # Sharding may free it before the loss.
@@ -127,7 +128,7 @@ class Projection(Node):
             return 0
         hidden, weight = self._layouts
         with no_dispatch_modes():
-            return product_workspace(self.head.torch_device, hidden[:rows], weight)
+            return product_workspace(self.head.device, hidden[:rows], weight)
 
     def _note_whole(self, ways: frozenset[LossHead]) -> Any:
         note = self.head.notes.hold(self.nbytes, (self.rows, self.columns), ways)

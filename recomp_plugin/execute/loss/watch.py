@@ -176,7 +176,7 @@ def _resident_bytes(head: Head, hidden: Tensor, weight: Tensor, trains: bool) ->
     gradients = trains * (hidden.nbytes + weight.nbytes * (3 if weight.itemsize < 4 else 1))
     scratch = 0
     if not head.device.multiplies_rows_alike(hidden):
-        scratch = product_workspace(hidden.device, hidden, weight)
+        scratch = product_workspace(head.device, hidden, weight)
     return rows * columns * hidden.itemsize + max(_BLOCKS_HELD * 4 * size, gradients, scratch)
 
 
