@@ -71,7 +71,7 @@ class Summary(L.Callback):
                 )
                 self.row |= {
                     "Saved": _size(saved),
-                    "Time paid": f"{paid:.1f}%",
+                    "Overhead": f"{paid:.1f}%",
                     "Step": f"{took:.0f} ms",
                 }
             rows += trade_rows(self.later_steps, **self.peaks)

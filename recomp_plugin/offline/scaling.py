@@ -24,7 +24,7 @@ from recomp_plugin.planning.trace import Costs, Floats, Origin, Trace
 from recomp_plugin.policies import POLICIES
 from recomp_plugin.report.forecast import Footprint, LargestBatch
 
-_MOST = 1 << 24
+_MOST, _COARSE_STEPS = 1 << 24, 16
 # Sizes are rounded to an allocator's blocks, which would pass for a curve.
 _ROUNDING = 1024
 
@@ -44,7 +44,11 @@ def resized(inputs: Any, dim: int, old: int, new: int) -> Any:
         rows = torch.arange(new, device=source.device) % old
         return source.index_select(dim, rows).requires_grad_(tensor.requires_grad)
 
-    return inputs if new == old else tree_map_only(Tensor, resize, inputs)
+    if new == old:
+        return inputs
+    # A tensor that is given twice, as tokens and as labels, stays one.
+    made = {id(tensor): resize(tensor) for tensor in tensors_in(inputs)}
+    return tree_map_only(Tensor, lambda tensor: made[id(tensor)], inputs)
 
 
 class Scaling:
@@ -79,7 +83,9 @@ class Scaling:
         low, high = 0, min(self._points[0], self._most)
         while low < self._most and not too_large(high):
             low, high = high, min(2 * high, self._most)
-        return low + bisect.bisect_left(range(low + 1, high), True, key=too_large)
+        # Where each size needs a trace of its own, a near answer has to do.
+        step = max(1, low // _COARSE_STEPS) if low >= _COARSE_STEPS and not self._are_alike() else 1
+        return low + step * bisect.bisect_left(range(low + step, high, step), True, key=too_large)
 
     def _decide(self, options: Options, footprint: Footprint, size: int) -> Prediction:
         # A size of one turns copies into views, so no other says anything of it.

@@ -77,8 +77,8 @@ class Setup:
             if memory is not None:
                 reserve = CONTEXT_BYTES + int(max(0, memory - CONTEXT_BYTES) * margin)
             assumed.append(
-                f"{format_bytes(CONTEXT_BYTES)} is left for the CUDA context, and {margin:.0%} of "
-                "the rest for fragmentation."
+                f"Of a card's memory, {format_bytes(CONTEXT_BYTES)} is left for the CUDA context, "
+                f"and {margin:.0%} of the rest for fragmentation."
             )
         else:
             assumed.append("Kernels are a CPU's; nothing is left for a context or fragmentation.")

@@ -59,7 +59,7 @@ class Footprint:
 
 
 class LargestBatch(NamedTuple):
-    """The most examples, or tokens, that fit under a policy, and that step's peak and cost if any do."""
+    """The most examples or tokens that fit a policy, and that step's peak and cost if any do."""
 
     batch: int
     peak_bytes: int | None

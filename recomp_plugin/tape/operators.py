@@ -59,7 +59,7 @@ _ACTIVATIONS = _names(
     "log_sigmoid_forward _prelu_kernel tanh sigmoid exp erf log sin cos"
 )
 # On a GPU these add or write in an order that varies, unless algorithms are deterministic.
-_ORDERED_ON_CPU = _names("cumsum index_add scatter scatter_add")
+_ORDERED_ON_CPU = _names("cumsum scatter scatter_add")
 _TRANSFORMS = _names("_fft_c2c _fft_c2r _fft_r2c")
 _PLAIN = _names(
     "_to_copy clone cat stack repeat flip roll tril triu constant_pad_nd where masked_fill "

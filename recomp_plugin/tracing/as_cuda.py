@@ -7,6 +7,7 @@ for attention with dropout. In any dry run, a forward that names a device gets t
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -55,7 +56,16 @@ class OnDevice(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _IN_SINGLE and torch.is_autocast_enabled("cpu") and not kwargs.get("dtype"):
             args, kwargs = tree_map_only(Tensor, _single, (args, kwargs))
+        if func is F.multi_head_attention_forward:
+            with self:  # A mode is off inside the call that it handles.
+                return _opened(func)(*args, **kwargs)
         return _KERNELS.get(func, func)(*args, **kwargs)
+
+
+def _opened(func: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to the active mode."""
+    names = func.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(func.__code__, names, argdefs=func.__defaults__)
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -81,6 +81,8 @@ def test_a_sweep_gives_every_policy_the_plain_loss_to_the_bit(run, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Memory saved") == done.stdout.count("Time paid") == len(POLICIES)
     assert "4/4" in done.stdout, "no progress bar"
+    table = done.stdout.partition(f"Sweep of {len(POLICIES)} runs\n")[2].splitlines()
+    assert [row.split()[0] for row in table[2:]] == [f"recompute={name}" for name in POLICIES]
 
     plain = losses(run("~recompute"))
     assert float(plain[-1]) < float(plain[0]) - 0.2

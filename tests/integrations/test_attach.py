@@ -47,11 +47,11 @@ def test_the_minimum_of_a_refusal_holds_whole_steps(early):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
-def test_trackers_get_every_step_at_the_number_of_updates(optimizer):
+def test_trackers_get_one_record_per_update(optimizer):
     tracker = ListTracker()
     *run, handle = prepare({}, False, optimizer, log_with=tracker, gradient_accumulation_steps=2)
     loop(*run, batches(6))
-    assert [step for step, _ in tracker.rows] == [0, 0, 1, 1, 2, 2]
+    assert [step for step, _ in tracker.rows] == [0, 1, 2]
     assert all(set(values) == METRICS for _, values in tracker.rows)
     assert tracker.rows[-1][1] == handle.metrics
 

@@ -112,6 +112,7 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize("use", ["once", "twice", "abandoned"])
+@pytest.mark.filterwarnings("ignore:What these kernels")
 def test_held_outputs_and_custom_functions(engine, tmp_path, use):
     model, x, held = Stack(), torch.randn(256, 64), []
 
