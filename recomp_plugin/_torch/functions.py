@@ -19,7 +19,11 @@ from recomp_plugin._torch.listeners import LayerListener, current
 from recomp_plugin._torch.tensors import tensors_in
 
 # These only relabel or communicate tensors, through the dispatcher.
-_TRUSTED = ("torch.distributed.", "torch.nn.modules._functions")
+_TRUSTED = (
+    "torch.distributed.",
+    "torch.nn.modules._functions",
+    "deepspeed.runtime.zero.parameter_offload",
+)
 _module: Any = torch.autograd.function
 APPLY_IS_PYTHON = isinstance(vars(_module.Function)["apply"], classmethod)
 
