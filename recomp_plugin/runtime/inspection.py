@@ -7,6 +7,7 @@ import math
 from torch import nn
 
 from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.runtime.controller import Controller
 
@@ -25,12 +26,12 @@ def inspect_model(controller: Controller, found: Named) -> ProvisionalPlan:
         (module, weight)
         for module in modules
         for weight in module.parameters(recurse=False)
-        if not nn.parameter.is_lazy(weight) and weight.dim() > 1
+        if not nn.parameter.is_lazy(weight) and len(whole_shape(weight)) > 1
     ]
     # transformers' Conv1D is a linear layer that stores its weight transposed.
     depths = [
-        weight.shape[0] if type(module).__name__ == "Conv1D" else math.prod(weight.shape[1:])
-        for module, weight in weights
+        shape[0] if type(module).__name__ == "Conv1D" else math.prod(shape[1:])
+        for module, shape in ((module, whole_shape(weight)) for module, weight in weights)
         if not isinstance(module, nn.Embedding)
     ]
     sizes = (getattr(module, name, None) for module in modules for name in _HEAD_SIZE_NAMES)

@@ -16,6 +16,7 @@ from recomp_plugin._torch.modules import (
     is_callable,
     unsplit_classes,
 )
+from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.errors import ConfigError
 
 
@@ -41,13 +42,11 @@ def _children(module: nn.Module, prefix: str) -> Named:
 
 
 def _matrices(module: nn.Module) -> int:
-    return sum(nn.parameter.is_lazy(p) or p.dim() > 1 for p in module.parameters())
+    return sum(nn.parameter.is_lazy(p) or len(whole_shape(p)) > 1 for p in module.parameters())
 
 
 def _shapes(module: nn.Module) -> tuple[object, ...]:
-    return tuple(
-        getattr(p, "shape", None) for p in module.parameters() if not nn.parameter.is_lazy(p)
-    )
+    return tuple(whole_shape(p) for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
 def _is_block(module: nn.Module) -> bool:
