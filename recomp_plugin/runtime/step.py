@@ -229,7 +229,7 @@ class Step:
                 program = self._with_checkpoint(program, planned, wrapper, can_checkpoint)
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not self.tape.has_anchors():
-                executor = executor if plan.offloads else None
+                executor = executor if plan.offloads or self._after_layer else None
             if program is CHECKPOINTED:
                 executor = CheckpointExecutor(executor)
         if self._loss.defers:
