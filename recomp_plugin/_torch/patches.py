@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from recomp_plugin._torch import composites, ddp, fsdp, functions, stand_ins
+from recomp_plugin._torch import composites, ddp, fsdp, functions, stand_ins, zero
 from recomp_plugin._torch.patching import Attributes, PatchGroup
 
 FORWARD = "During a forward"
@@ -132,6 +132,23 @@ FSDP_GROUPS = PatchGroup(
     ATTACHED,
     "To keep FSDP2's gathered weights and buffers out of traces",
 )
+DEEPSPEED = PatchGroup(
+    Attributes(
+        (
+            zero.ENGINE_CLASS,
+            "_backward_prologue",
+            partial(stand_ins.untraced, after=zero.note_backward),
+        ),
+        (zero.INIT_CLASS, "_all_gather", zero.unseen),
+        *(
+            (zero.HOOKS_CLASS, f"{when}_sub_module_{direction}_function", zero.unseen)
+            for direction in ("forward", "backward")
+            for when in ("pre", "post")
+        ),
+    ),
+    "Until `remove()`, and only under DeepSpeed",
+    "To know which passes every rank takes, and to keep ZeRO-3's gathers out of traces",
+)
 
 TABLE = (
     POINTERS,
@@ -146,4 +163,5 @@ TABLE = (
     COMPOSITE_OVERRIDES,
     DDP_FORWARD,
     FSDP_GROUPS,
+    DEEPSPEED,
 )

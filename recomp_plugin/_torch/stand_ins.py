@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch import zero
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
@@ -107,13 +108,18 @@ def exporting(original: Function) -> Function:
 def data(original: Any) -> property:
     def read(tensor: Tensor) -> Any:
         # Inside a layer, the recorder sees what is written through the alias.
-        if not torch.compiler.is_compiling() and current.layer is None:
+        is_outside = not torch.compiler.is_compiling() and current.layer is None
+        if is_outside and not zero.thread.is_gathering:
             _note_escape(tensor)
         return original.__get__(tensor)
 
     def write(tensor: Tensor, value: Tensor) -> None:
+        # ZeRO-3 only swaps a weight for another copy of it, which saves find for themselves.
+        is_swap = zero.is_partitioned(tensor)
+        if is_swap:
+            zero.note_release(tensor)
         original.__set__(tensor, value.ordinary() if isinstance(value, Deferred) else value)
-        for tape in tuple(open_tapes):
+        for tape in () if is_swap else tuple(open_tapes):
             tape.note_rebinding(tensor)
 
     return property(never_compile(read), never_compile(write))

@@ -23,7 +23,8 @@ def unwrap_optimizers(given: Any) -> list[Optimizer]:
     """The torch optimizers inside the hosts' wrappers."""
     optimizers = []
     for optimizer in given if isinstance(given, list | tuple) else [given]:
-        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        # Accelerate's wrapper may hold DeepSpeed's, which is no torch optimizer itself.
+        while hasattr(getattr(optimizer, "optimizer", None), "param_groups"):
             optimizer = optimizer.optimizer
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer).__name__

@@ -16,12 +16,14 @@ from recomp_plugin.devices import Device
 from recomp_plugin.errors import BudgetError
 from recomp_plugin.parallel import agreement, refusals
 from recomp_plugin.parallel.ddp import Ddp
+from recomp_plugin.parallel.deepspeed import DeepSpeed
 from recomp_plugin.parallel.fsdp2 import Fsdp2
-from recomp_plugin.parallel.strategy import Strategy
+from recomp_plugin.parallel.strategy import Partition, Strategy
 from recomp_plugin.parallel.tensor_parallel import TensorParallel
 
 STRATEGIES: list[Callable[[Options], Strategy]] = [
     Ddp,
+    DeepSpeed,
     Fsdp2,
     TensorParallel,
 ]
@@ -67,6 +69,13 @@ class Parallelism:
         self._closed = True
         for release in self._releases.values():
             release()
+        for strategy in self._strategies:
+            strategy.close()
+
+    def may_be_partitioned(self) -> bool:
+        """Whether the static state, as it is now, says nothing of a budget."""
+        is_open = not (self._stepped or self._used)
+        return is_open and any(strategy.may_come_later() for strategy in self._strategies)
 
     def fit_layers(self, model: nn.Module, layers: Named) -> Named:
         """The layers to wrap in place of ``layers``, which sharding may have cut across."""
@@ -85,6 +94,9 @@ class Parallelism:
         shards = {key: own for strategy in self._used for key, own in strategy.shards().items()}
         return [shards.get(id(parameter), parameter) for parameter in model.parameters()]
 
+    def partition(self, device: Device) -> Partition | None:
+        return next(filter(None, (strategy.partition(device) for strategy in self._used)), None)
+
     def computing_device(self) -> torch.device | None:
         return next(filter(None, (strategy.computing_device() for strategy in self._used)), None)
 
@@ -98,6 +110,9 @@ class Parallelism:
 
     def present_step_bytes(self) -> int:
         return sum(strategy.present_step_bytes() for strategy in self._used) if self._used else 0
+
+    def bytes_after_backward(self) -> int:
+        return sum(strategy.bytes_after_backward() for strategy in self._used)
 
     def agree(
         self, refusal: BudgetError | None, minimums: Mapping[str, int], device: torch.device

@@ -7,24 +7,29 @@ from collections.abc import Iterable
 from recomp_plugin.errors import ConfigError
 
 _ON_CPU_OR_CUDA = "DDP or FSDP2, on CPU or CUDA"
+_ZERO = "DeepSpeed's ordinary engine, with ZeRO stage 1, 2 or 3"
 # What to use instead: by the name of a module's class, of a Lightning or Fabric strategy's class,
 # or of one of Accelerate's distributed types.
 _INSTEAD = {
     "DataParallel": "DistributedDataParallel",
     "FullyShardedDataParallel": "FSDP2 (fully_shard)",
     "XlaFullyShardedDataParallel": "FSDP2 (fully_shard)",
-    "DeepSpeedEngine": "DDP or FSDP2 (fully_shard)",
-    "DeepSpeedStrategy": "ddp or ModelParallelStrategy",
+    "PipelineEngine": _ZERO,
+    "PipelineModule": _ZERO,
+    "DeepSpeedHybridEngine": _ZERO,
     "FSDPStrategy": "ModelParallelStrategy with fully_shard",
     "DataParallelStrategy": "ddp",
     "XLAStrategy": "a CPU or CUDA strategy",
     "XLAFSDPStrategy": "a CPU or CUDA strategy",
     "SingleDeviceXLAStrategy": "a CPU or CUDA strategy",
-    "DEEPSPEED": _ON_CPU_OR_CUDA,
     "MEGATRON_LM": _ON_CPU_OR_CUDA,
     "XLA": _ON_CPU_OR_CUDA,
 }
-_SPELLINGS = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_SPELLINGS = {
+    "PipelineEngine": "DeepSpeed's PipelineEngine",
+    "PipelineModule": "DeepSpeed's PipelineModule",
+    "MEGATRON_LM": "Megatron-LM",
+}
 
 
 def check_name(name: str) -> None:

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.patching import PatchGroup
 from recomp_plugin.config import Options
 from recomp_plugin.devices import Device
 from recomp_plugin.tape.tape import Tape
+
+
+class Partition(NamedTuple):
+    """Of a strategy that takes the gradients, and steps copies of this rank's share of weights."""
+
+    optimizer: Optimizer
+    # Its parameter groups as they are stepped, one at a time, with those copies in them.
+    groups: Sequence[Mapping[str, Any]]
+    # The optimizers that it stands for.
+    replaced: Sequence[Optimizer]
+    # How much of ``lasting_bytes`` and ``step_bytes`` is gradients.
+    gradient_bytes: int
+    # What it holds during the optimizer's own step, and the most at any other time of an update.
+    stepping_bytes: int
+    update_bytes: int
 
 
 class Strategy:
@@ -35,6 +51,13 @@ class Strategy:
         """Look at the model as it is now, and return whether this strategy spreads it."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """The model has been detached."""
+
+    def may_come_later(self) -> bool:
+        """Whether it may yet partition a model that is too large as a whole."""
+        return False
+
     def fit_layers(self, layers: Named) -> Named:
         """The layers to wrap in place of ``layers``."""
         return layers
@@ -46,6 +69,9 @@ class Strategy:
     def shards(self) -> dict[int, Tensor]:
         """By id, the parameters that stand in for this rank's own while a module runs."""
         return {}
+
+    def partition(self, device: Device) -> Partition | None:
+        return None
 
     def computing_device(self) -> torch.device | None:
         """The device that computes, if the parameters are kept elsewhere."""
@@ -65,6 +91,10 @@ class Strategy:
 
     def present_step_bytes(self) -> int:
         """How much of ``step_bytes`` is held now."""
+        return 0
+
+    def bytes_after_backward(self) -> int:
+        """How much of ``step_bytes`` a backward that has just ended has left for the update."""
         return 0
 
     def frees_step_bytes(self) -> bool:

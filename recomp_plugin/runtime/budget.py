@@ -103,6 +103,8 @@ class Budget:
         static = statics.breakdown()
         if not self._options.rules.recomputes or statics.device.torch_device.type == "meta":
             return None
+        if statics.may_shrink:  # The first step refuses what does not fit by then.
+            return None
         for name, limit in ((MEMORY, self.sizes.get(MEMORY)), ("The device", self.device_most)):
             # A parameter that takes no part in the loss gets neither gradient nor state, so the
             # device itself is not held to the forecast.

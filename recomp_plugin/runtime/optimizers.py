@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from torch.optim import Optimizer
 
 from recomp_plugin._torch.tensors import local, sparse_parts, tensors_in
 from recomp_plugin.devices import device_for
+
+# In place of an optimizer's own, where a strategy fills those only for a step.
+Groups = Sequence[Mapping[str, Any]]
 
 
 class _Needs(NamedTuple):
@@ -48,11 +51,18 @@ def _torch_names(optimizer: Optimizer) -> set[str]:
 
 
 def is_known(optimizer: Optimizer) -> bool:
-    return bool(_torch_names(optimizer))
+    return bool(_torch_names(optimizer)) or _is_deepspeed_adam(optimizer)
+
+
+def _is_deepspeed_adam(optimizer: Optimizer) -> bool:
+    """What a DeepSpeed config's "Adam" and "AdamW" become. Their kernels work in place."""
+    return type(optimizer).__module__.startswith("deepspeed.ops.adam")
 
 
 def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
     names = _torch_names(optimizer)
+    if _is_deepspeed_adam(optimizer):
+        return _Needs(2, 0, 0, 0)
     if not names:  # No budget is refused on a guess, so its state counts once it exists.
         return _Needs(0, 2, 1, 1)
     momentum = bool(group.get("momentum"))
@@ -80,10 +90,12 @@ def _needs(optimizer: Optimizer, group: Mapping[str, Any]) -> _Needs:
     return _Needs(2 + bool(group.get("amsgrad")), 2, 1, 1)
 
 
-def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
+def state_bytes(
+    optimizer: Optimizer, device: torch.device, groups: Groups | None = None
+) -> tuple[int, int]:
     """Bytes of state now, and once every trainable parameter has been stepped."""
     present = expected = 0
-    for group in optimizer.param_groups:
+    for group in groups or optimizer.param_groups:
         needs = _needs(optimizer, group)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
@@ -94,13 +106,13 @@ def state_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
     return present, present + expected
 
 
-def step_bytes(optimizer: Optimizer, device: torch.device) -> int:
+def step_bytes(optimizer: Optimizer, device: torch.device, groups: Groups | None = None) -> int:
     """The most that one ``step`` allocates and frees again."""
     most = 0
     # These shrink weights in place, and take tensors one at a time on every device.
     is_lone = bool(_torch_names(optimizer) & {"Adafactor", "Muon"})
-    for group in optimizer.param_groups:
-        if group.get("fused"):
+    for group in groups or optimizer.param_groups:
+        if group.get("fused") or _is_deepspeed_adam(optimizer):
             continue
         needs = _needs(optimizer, group)
         sizes = [bytes_on(device, [p]) for p in group["params"] if p.requires_grad]

@@ -36,10 +36,17 @@ class Statics:
         self._parallel = parallel
         parallel.inspect()
         self._parameters = [p for p in parallel.parameters(model) if not nn.parameter.is_lazy(p)]
-        # Lightning's toggle_optimizer freezes parameters whose gradients stay in memory.
-        self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
         where = parallel.computing_device() or _main_device(self._parameters)
         self.device = device_for(where)
+        # Lightning's toggle_optimizer freezes parameters whose gradients stay in memory.
+        self._trainable = [p for p in self._parameters if p.requires_grad or p.grad is not None]
+        partition = parallel.partition(self.device)
+        self._taken_gradients = 0
+        if partition is not None:
+            self._trainable, self._taken_gradients = [], partition.gradient_bytes
+            taken = {id(optimizer.state) for optimizer in partition.replaced}
+            optimizers = [o for o in optimizers if id(o.state) not in taken]
+        self.may_shrink = parallel.may_be_partitioned()
         # A sparse gradient holds the rows of a batch alone.
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(table.weight) for table in tables if table.sparse}
@@ -53,13 +60,20 @@ class Statics:
         self.weights = bytes_on(where, [*self._parameters, *model.buffers()])
         self.gradients = sum(self._gradient_sizes)
         states = [optimizer_memory.state_bytes(o, where) for o in optimizers]
+        steps = [optimizer_memory.step_bytes(o, where) for o in optimizers]
+        if partition is not None:
+            own, groups = partition.optimizer, partition.groups
+            masters = bytes_on(where, [p for group in groups for p in group["params"]])
+            states += [optimizer_memory.state_bytes(own, where, groups), (masters, masters)]
+            stepping = partition.stepping_bytes + optimizer_memory.step_bytes(own, where, groups)
+            steps += [stepping, partition.update_bytes]
+            optimizers.append(own)
         self.optimizer_present = sum(present for present, _ in states)
         self.optimizer = sum(expected for _, expected in states)
         self.lacks_state = not all(o.state or optimizer_memory.is_known(o) for o in optimizers)
         # Blocks are larger than their tensors. For those that exist, the allocator has said so.
         copies = 1 + (self.optimizer - self.optimizer_present) / max(1, self.gradients)
         self.rounding = round(copies * sum(map(self.device.rounding, self._gradient_sizes)))
-        steps = (optimizer_memory.step_bytes(o, where) for o in optimizers)
         self._buckets = parallel.lasting_bytes(self.gradients)
         gathered, freed = parallel.step_bytes(self.device)
         self.communication = self._buckets + gathered
@@ -84,6 +98,9 @@ class Statics:
     def communication_present(self) -> int:
         return self._buckets + self._parallel.present_step_bytes()
 
+    def communication_after_backward(self) -> int:
+        return self._parallel.bytes_after_backward()
+
     def gradients_present(self) -> int:
         if self._parallel.pins_gradients:
             return self.gradients
@@ -91,8 +108,10 @@ class Statics:
         return sum([size for parameter, size in pairs if parameter.grad is not None])
 
     def breakdown(self) -> dict[str, int]:
-        parts = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
-        others = {"communication buffers": self.communication, "rounding": self.rounding}
+        taken = self._taken_gradients
+        gradients = self.gradients + taken
+        parts = {"weights": self.weights, "gradients": gradients, "optimizer": self.optimizer}
+        others = {"communication buffers": self.communication - taken, "rounding": self.rounding}
         return parts | {name: size for name, size in others.items() if size}
 
     def storage_ids(self) -> Container[int]:

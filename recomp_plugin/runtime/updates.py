@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.zero import engine_of
 
 
 def weakly(optimizers: Sequence[Optimizer]) -> Callable[[], list[Optimizer]]:
@@ -35,6 +36,7 @@ class Updates:
         self._counted: Callable[[], Optimizer | None] = lambda: None
         self._counted_state = 0
         self._count = 0
+        self._engine: Any = None
         # The hook is global, so it must not keep a forgotten model alive.
         note_update = weakref.WeakMethod(self._note_update)
 
@@ -77,6 +79,10 @@ class Updates:
         Some trackers drop whatever is logged at an earlier step than the last, so this must never
         run ahead of the user's count, whether of updates or batches, from zero or from one.
         """
+        # DeepSpeed steps copies of the weights, and each of their groups in turn.
+        self._engine = self._engine or engine_of(self._model)
+        if self._engine is not None:
+            return int(self._engine.global_steps)
         counted = self._counted() or next(filter(self._trains_model, self.optimizers()), None)
         # Loading a checkpoint replaces the state. Only then is it read, as that can wait.
         if counted is not None and id(counted.state) != self._counted_state:
