@@ -45,7 +45,7 @@ def usage_of(
     if result.at_end is not None and (result.trace or not (result.kept_graph and result.outgrown)):
         left = course.left * (result.kept_graph == ran.planner.trace.retains_graph)
         change = result.at_end - max(left, context.output_bytes)
-    lasting = 0 if result.is_disturbed else max(0, change)
+    lasting = 0 if result.is_disturbed else max(0, change - statics.communication_after_backward())
     if result.was_watched and result.after_layer[0]:  # Its forward was only read between layers.
         in_layer = result.after_layer[0] + ran.forward_temporaries(result.after_layer[1])
         total, activations = max(total, in_layer + result.beside[0]), max(activations, in_layer)
