@@ -20,6 +20,7 @@ from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import get_callback
 from recomp_plugin._torch.modes import why_not_record
 from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class
+from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.runtime.notices import announce
 from recomp_plugin.runtime.stand_in import StandIn
 
@@ -94,7 +95,7 @@ class Takeover:
     def _covers(self, module: nn.Module) -> bool:
         """Whether all that it multiplies by lies in layers."""
         if module not in self._covered:
-            matrices = [id(p) for p in module.parameters() if p.dim() > 1]
+            matrices = [id(p) for p in module.parameters() if len(whole_shape(p)) > 1]
             has_layer = not self._layers.isdisjoint(module.modules())
             self._covered[module] = has_layer and self._weights.issuperset(matrices)
         return self._covered[module]
