@@ -30,14 +30,10 @@ from recomp_plugin.tape.tape import Tape
 class _Weight:
     """Stands for the copy of a weight that forward used."""
 
-    def __init__(self, parameter: Any, layer: str, engine: Any) -> None:
-        self._parameter, self._layer, self._engine = parameter, layer, engine
-        self._updates = engine.global_steps
+    def __init__(self, parameter: Any, layer: str) -> None:
+        self._parameter, self._layer = parameter, layer
 
     def for_autograd(self, may_be_written: bool = False) -> UntypedStorage:
-        if self._engine.global_steps != self._updates:
-            reason = "DeepSpeed has updated its weights between forward and backward"
-            raise cannot_rebuild(self._layer, reason)
         storage = zero.gathered_copy(self._parameter) if zero.is_gathered(self._parameter) else None
         if storage is None:
             reason = (
@@ -54,8 +50,10 @@ class _Weight:
 class _Call:
     """One call of a layer. The hooks on its graph keep this alive."""
 
-    def __init__(self, weights: list[Any], nodes: range) -> None:
-        self.weights = weights
+    def __init__(self, name: str, weights: list[Any], updates: int, nodes: range) -> None:
+        self.name, self.weights = name, weights
+        # The engine's count at the time. An update advances no weight's version.
+        self.updates = updates
         # The numbers of its autograd nodes, and of any since the layer before.
         self.nodes = nodes
 
@@ -74,15 +72,15 @@ class LayerWeights:
         self.close = weakref.finalize(self, backward_listeners.remove, listener)
 
     def after_layer(self, tape: Tape, layer: nn.Module, output: Any) -> None:
-        weights = zero.weights_used_by(layer)
+        name, weights = type(layer).__name__, zero.weights_used_by(layer)
         own = {id(weight) for weight in weights}
         copies = [(storage, reference()) for storage, reference in zero.RELEASED.items()]
         copies += [(zero.gathered_copy(weight), weight) for weight in weights]
         for storage, weight in copies:
             if storage is not None and id(weight) in own:
-                tape.park(storage, _Weight(weight, type(layer).__name__, self._engine))
+                tape.park(storage, _Weight(weight, name))
         start, self._next_node = self._next_node, next_node_number()
-        call = _Call(weights, range(start, self._next_node))
+        call = _Call(name, weights, self._engine.global_steps, range(start, self._next_node))
         self._calls.add(call)
         for tensor in tensors_in(output) or tensors_in(output, objects=True):
             # An argument that is handed on belongs to an earlier layer.
@@ -114,6 +112,9 @@ class LayerWeights:
         before = self._held
         if before is call:
             return
+        if call.updates != self._engine.global_steps:
+            reason = "DeepSpeed has updated its weights between forward and backward"
+            raise cannot_rebuild(call.name, reason)
         if before is None:
             after_backward(self._leave)
         else:

@@ -63,7 +63,10 @@ class Statics:
         steps = [optimizer_memory.step_bytes(o, where) for o in optimizers]
         if partition is not None:
             own, groups = partition.optimizer, partition.groups
-            masters = bytes_on(where, [p for group in groups for p in group["params"]])
+            # In full precision ZeRO-3 steps the weights' own memory.
+            weights = {storage_of(parameter) for parameter in self._parameters}
+            stepped = [p for group in groups for p in group["params"]]
+            masters = bytes_on(where, [p for p in stepped if storage_of(p) not in weights])
             states += [optimizer_memory.state_bytes(own, where, groups), (masters, masters)]
             stepping = partition.stepping_bytes + optimizer_memory.step_bytes(own, where, groups)
             steps += [stepping, partition.update_bytes]

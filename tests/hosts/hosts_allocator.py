@@ -22,7 +22,9 @@ def count_every_thread():
 
 def measured(run, *args, **kwargs):
     """The result of a run that builds its own model, and the allocator's peak over all of it."""
-    gc.collect()
+    # Garbage that went during the run would lower its peak, and DeepSpeed's takes two passes.
+    while gc.collect():
+        pass
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     _prepare_profiler(config, {ProfilerActivity.CPU})
     _enable_profiler(config, {ProfilerActivity.CPU}, {RecordScope.USER_SCOPE})

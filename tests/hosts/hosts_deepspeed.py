@@ -143,7 +143,7 @@ def with_accelerate(settings, options=None, early=False, **arguments):
 
 
 @isolated()
-def with_trainer(settings, callbacks=()):
+def with_trainer(settings, callbacks=(), **arguments):
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     accumulate = settings["gradient_accumulation_steps"]
@@ -155,6 +155,7 @@ def with_trainer(settings, callbacks=()):
             ddp_backend="gloo",
             gradient_accumulation_steps=accumulate,
             max_steps=4 // accumulate,
+            **arguments,
         )
         trainer.train()
     finally:
@@ -164,7 +165,9 @@ def with_trainer(settings, callbacks=()):
 
 
 class OnCpu(DeepSpeedStrategy):
-    """Lightning's own, less its two checks that the devices are GPUs."""
+    """Lightning's own, less its checks that the devices are GPUs, and with a numbered device."""
+
+    root_device = torch.device("cpu", 0)
 
     def setup_environment(self):
         DDPStrategy.setup_environment(self)

@@ -142,18 +142,38 @@ def zero_3_with_a_loss_that_a_layer_does_not_return():
     check_exact(config(3), build=build, step=step)
 
 
-def zero_3_with_two_backward_passes():
+def zero_3_with_backward_after_remove():
     def step(engine, tokens):
-        loss = loss_of(engine(tokens), tokens)
-        engine.backward(loss, retain_graph=True)
+        with attach(engine, policy="full"):
+            engine.backward(loss_of(engine(tokens), tokens))
+            loss = loss_of(engine(tokens), tokens)
         engine.backward(loss)
 
-    check_exact(config(3), step=step)
+    def plain(engine, tokens):
+        for _ in range(2):
+            engine.backward(loss_of(engine(tokens), tokens))
+
+    runs = [train(config(3), step=each, lengths=[64] * 2) for each in (step, plain)]
+    assert_same(runs[0].weights, runs[1].weights)
+
+
+@isolated()
+def zero_3_attached_to_a_part_of_the_engines_model():
+    net = Net()
+    engine = initialize(nn.Sequential(net), config(3))
+    with pytest.raises(ConfigError, match="ZeRO-3"):
+        attach(net, policy="sqrt")
+    with attach(net) as handle:
+        static = handle.plan.to_dict()["static_bytes"]
+    finish(engine)
+    whole = sum(parameter.nbytes for parameter in Net().parameters())
+    assert static["weights"] == static["gradients"] == whole // 2
+    assert static["optimizer"] == pytest.approx(whole, rel=0.01)
 
 
 @isolated()
 def zero_3_notices_an_update_before_backward():
-    engine = initialize(Net(), config(3, memory_efficient_linear=False))
+    engine = initialize(Net(), config(3))
     first, second = batches(2)
     with attach(engine, policy="full"):
         stale = loss_of(engine(first), first)
@@ -253,6 +273,14 @@ def trainer_zero_2():
 
 def trainer_zero_3():
     check_trainer(config(3, accumulate=2))
+
+
+def trainer_zero_3_with_its_own_checkpointing():
+    run = partial(with_trainer, gradient_checkpointing=True)
+    with callbacks_for(SelectiveRecomputeCallback, {"policy": "full"}) as callbacks:
+        weights = run(config(3), callbacks)
+    assert_same(weights, run(config(3)))
+    assert_ran(callbacks[0].plan)
 
 
 def check_lightning(settings):
