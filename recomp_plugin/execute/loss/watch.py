@@ -131,6 +131,8 @@ class LossWatch:
     def _is_head(self, original: Any, args: Any, kwargs: Any) -> bool:
         if len(args) < 2 or current.layer is not None or torch.is_inference_mode_enabled():
             return False
+        if original.__name__ == "zero3_linear_wrap":  # Its backward is not a product's own node.
+            return False
         hidden, weight = args[:2]
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
             return False
