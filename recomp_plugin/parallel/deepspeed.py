@@ -62,10 +62,9 @@ class DeepSpeed(Strategy):
         self._memory = memory_of(engine, layers)
         if self._memory is not None:
             self._memory.accumulates = accumulates
-        elif self.options.memory_budget is not None:
+        if self.options.memory_budget is not None and (what := self._uncounted()) is not None:
             raise ConfigError(
-                f"memory_budget cannot count the buffers of {type(engine.optimizer).__name__} "
-                "under DeepSpeed. Use activation_budget, or ZeRO stage 2 or 3."
+                f"memory_budget cannot count DeepSpeed's buffers {what}. Use activation_budget."
             )
         self.patches = patches.DEEPSPEED
         partitions = engine.zero_optimization_partition_weights()
@@ -75,6 +74,14 @@ class DeepSpeed(Strategy):
             self._weights = LayerWeights(engine)
         self.after_layer = None if self._weights is None else self._weights.after_layer
         return True
+
+    def _uncounted(self) -> str | None:
+        if not self._engine.zero_optimization():
+            return "without ZeRO"
+        if self._memory is None:
+            return f"under its {type(self._engine.optimizer).__name__}"
+        offload = zero.settings_of(self._engine).offload_optimizer
+        return "with offload_optimizer" if offload and offload.device != "none" else None
 
     def _check(self, engine: Any, modules: Sequence[nn.Module]) -> None:
         refusals.check_classes([engine])

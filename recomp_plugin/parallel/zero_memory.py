@@ -18,6 +18,8 @@ from recomp_plugin.parallel.strategy import Partition
 
 # Gradients' norms are taken in double precision where the device has it.
 _NORM_ITEMSIZE = 8
+# Room for norms, overflow flags and the loss's scale, each of which takes a block of the allocator.
+_SCALAR_BYTES = 8192
 
 
 def _storage_bytes(tensors: Iterable[Tensor | None]) -> int:
@@ -55,7 +57,7 @@ class ZeroMemory:
         return master.numel() * self._summed_itemsize + master.nbytes * is_cast
 
     def lasting_bytes(self) -> int:
-        return 0
+        return _SCALAR_BYTES
 
     def present_bytes(self) -> int:
         raise NotImplementedError
@@ -89,8 +91,8 @@ class WholeWeights(ZeroMemory):
     def present_bytes(self) -> int:
         own = self._zero
         sums = [getattr(p, "grad_accum", None) for p in self._parameters]
-        held = [[p.grad for p in self._parameters], sums, own.grads_in_partition]
-        held += [own.all_grad_tensors, own.averaged_gradients]
+        held = [[p.grad for p in self._parameters], sums, own.all_grad_tensors]
+        held += [own.averaged_gradients, getattr(own, "grads_in_partition", None)]
         held += [bucket.buffer for bucket in own.ipg_buckets.values()]
         return _storage_bytes(tensors_in(held))
 
@@ -153,7 +155,7 @@ class PartitionedWeights(ZeroMemory):
 
     def lasting_bytes(self) -> int:
         buckets = (bucket.buffer for bucket in self._zero.ipg_buckets.values())
-        return self._gradient_bytes() + _storage_bytes(buckets)
+        return super().lasting_bytes() + self._gradient_bytes() + _storage_bytes(buckets)
 
     def present_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._parameters)

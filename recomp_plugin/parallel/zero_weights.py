@@ -74,8 +74,8 @@ class LayerWeights:
     def after_layer(self, tape: Tape, layer: nn.Module, output: Any) -> None:
         name, weights = type(layer).__name__, zero.weights_used_by(layer)
         own = {id(weight) for weight in weights}
-        copies = [(storage, reference()) for storage, reference in zero.RELEASED.items()]
-        copies += [(zero.gathered_copy(weight), weight) for weight in weights]
+        copies = [(zero.gathered_copy(weight), weight) for weight in weights]
+        copies += [(storage, reference()) for storage, reference in zero.RELEASED.items()]
         for storage, weight in copies:
             if storage is not None and id(weight) in own:
                 tape.park(storage, _Weight(weight, name))

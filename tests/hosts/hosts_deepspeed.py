@@ -2,7 +2,7 @@
 
 import copy
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest.mock import patch
 
@@ -103,7 +103,9 @@ def train(settings, options=None, *, build=Net, step=plain_step, lengths=(64,) *
         elif options is not None and to == "model":
             handle = attach(net, **options)
         for index, length in enumerate(lengths):
-            step(engine, batches(1, length, 100 * rank + index)[0])
+            (tokens,) = batches(1, length, 100 * rank + index)
+            with handle.step(tokens) if handle else nullcontext():
+                step(engine, tokens)
             engine.step()
     except BudgetError as error:
         refusal = error.minimum_bytes, error.lower_bound, str(error)

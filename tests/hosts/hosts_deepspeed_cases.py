@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-import torch
 import torch.distributed as dist
 from engines import assert_ran, attach
 from hosts_allocator import measured
@@ -26,6 +25,7 @@ from torch import nn
 
 from recomp_plugin import ConfigError, RebuildError, SelectiveRecompute, SelectiveRecomputeCallback
 
+ON_HOST = {"device": "cpu", "pin_memory": False}
 wide = partial(Net, **WIDE)
 
 
@@ -58,6 +58,10 @@ def check_budget(settings, slack=1.3, **how):
     assert minimum < slack * fullest
 
 
+def zero_0():
+    check_exact(config(0))
+
+
 def zero_1():
     plain, runs = check_exact(config(1), ("selective", "sqrt"))
     assert all(run.collectives == plain.collectives > 0 for run in runs)
@@ -78,7 +82,9 @@ def zero_3_with_torchs_own_linear():
 
 
 def zero_3_with_default_prefetching():
-    check_exact(config(3, base={"reduce_bucket_size": 20_000}, stage3_param_persistence_threshold=0))
+    check_exact(
+        config(3, base={"reduce_bucket_size": 20_000}, stage3_param_persistence_threshold=0)
+    )
 
 
 def zero_3_with_another_plan_on_each_rank():
@@ -185,7 +191,7 @@ def zero_3_notices_an_update_before_backward():
 
 
 def zero_2_with_an_offloaded_optimizer():
-    check_exact(config(2, offload_optimizer={"device": "cpu", "pin_memory": False}))
+    check_exact(config(2, offload_optimizer=ON_HOST))
 
 
 def zero_1_budget():
@@ -198,6 +204,16 @@ def zero_2_budget():
 
 def zero_2_budget_in_bf16_with_overlap():
     check_budget(config(2, accumulate=2, bf16=True, overlap_comm=True), build=wide)
+
+
+def zero_2_budget_without_contiguous_gradients():
+    settings = config(2, accumulate=2, contiguous_gradients=False, reduce_bucket_size=200_000)
+    check_budget(settings, build=wide)
+
+
+def zero_budget_where_the_update_is_the_peak():
+    for stage in (1, 3):
+        check_budget(config(stage, bf16=True), build=wide, lengths=[8] * 2)
 
 
 def zero_3_budget():
@@ -221,9 +237,10 @@ def zero_is_the_same_attached_before_or_after():
 def zero_refusals_in_either_order():
     refused = [
         ("policy='sqrt'.*ZeRO-3", config(3), {"policy": "sqrt"}),
-        ("offload_param", config(3, offload_param={"device": "cpu", "pin_memory": False}), {}),
+        ("offload_param", config(3, offload_param=ON_HOST), {}),
         ("all_reduce_for_fetch", config(3, stage3_use_all_reduce_for_fetch_params=True), {}),
-        ("memory_budget cannot count", config(0), {"memory_budget": "1GiB"}),
+        ("without ZeRO", config(0), {"memory_budget": "1GiB"}),
+        ("offload_optimizer", config(2, offload_optimizer=ON_HOST), {"memory_budget": "1GiB"}),
     ]
     for message, settings, options in refused:
         for to in ("early", "model", "engine"):
