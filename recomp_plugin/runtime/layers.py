@@ -45,7 +45,7 @@ def _matrices(module: nn.Module) -> int:
     return sum(nn.parameter.is_lazy(p) or len(whole_shape(p)) > 1 for p in module.parameters())
 
 
-def _shapes(module: nn.Module) -> tuple[object, ...]:
+def _shapes(module: nn.Module) -> tuple[Sequence[int], ...]:
     return tuple(whole_shape(p) for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
@@ -143,8 +143,7 @@ def vocabulary_of(model: nn.Module, layers: Named) -> int:
     """The longest side of any matrix, if that lies outside the layers; otherwise 0."""
 
     def widest(module: nn.Module) -> int:
-        weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and p.dim() == 2)
-        return max((max(weight.shape) for weight in weights), default=0)
+        return max((max(shape) for shape in _shapes(module) if len(shape) == 2), default=0)
 
     width = widest(model)
     return width if all(widest(layer) < width for _, layer in layers) else 0

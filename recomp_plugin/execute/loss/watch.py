@@ -116,6 +116,13 @@ class LossWatch:
         return self._call(original, args, kwargs)
 
     def _call(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if original.__name__ == "zero3_linear_wrap":
+            # A custom function, in which a product would pass for one that needs no gradient.
+            try:
+                current.projection = None
+                return original(*args, **kwargs)
+            finally:
+                current.projection = self._project
         if not self._is_head(original, args, kwargs):
             return original(*args, **kwargs)
         mode = _Deferring(self._defer)
@@ -130,8 +137,6 @@ class LossWatch:
 
     def _is_head(self, original: Any, args: Any, kwargs: Any) -> bool:
         if len(args) < 2 or current.layer is not None or torch.is_inference_mode_enabled():
-            return False
-        if original.__name__ == "zero3_linear_wrap":  # Its backward is not a product's own node.
             return False
         hidden, weight = args[:2]
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
