@@ -88,7 +88,7 @@ def plain_step(engine, tokens):
 
 
 @isolated()
-def train(settings, options=None, *, build=Net, step=plain_step, lengths=(64,) * 4, to="engine"):
+def train(settings, options=None, *, build=Net, step=plain_step, lengths=(64,) * 3, to="engine"):
     """Attach ``to`` the "engine", to the "model", or "early": before ``initialize``."""
     rank, net = dist.get_rank(), build()
     optimizer, handle, refusal = adam(net), None, None

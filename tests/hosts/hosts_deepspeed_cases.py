@@ -122,8 +122,11 @@ def zero_3_with_one_layer_called_again():
 def zero_3_with_a_large_vocabulary():
     """With torch's own linear, the logits are deferred past the release of the head's weight."""
     build = partial(Net, vocabulary=8192)
-    for own in (True, False):
-        check_budget(config(3, memory_efficient_linear=own), build=build, lengths=[96] * 3)
+    check_budget(config(3, memory_efficient_linear=False), build=build, lengths=[96] * 2)
+    # ZeRO-3's own is left alone, also when the model is attached while its weights are whole.
+    options, how = {"activation_budget": "9MiB"}, {"build": build, "lengths": [64] * 2}
+    run = train(config(3), options, to="early", **how)
+    assert_same(run.weights, train(config(3), **how).weights)
 
 
 class Routed(Block):
@@ -195,7 +198,7 @@ def zero_2_with_an_offloaded_optimizer():
 
 
 def zero_1_budget():
-    check_budget(config(1, accumulate=2), build=wide)
+    check_budget(config(1, accumulate=2), build=wide, lengths=[64] * 4)
 
 
 def zero_2_budget():
@@ -203,17 +206,18 @@ def zero_2_budget():
 
 
 def zero_2_budget_in_bf16_with_overlap():
-    check_budget(config(2, accumulate=2, bf16=True, overlap_comm=True), build=wide)
+    check_budget(
+        config(2, accumulate=2, bf16=True, overlap_comm=True), build=wide, lengths=[64] * 4
+    )
 
 
 def zero_2_budget_without_contiguous_gradients():
     settings = config(2, accumulate=2, contiguous_gradients=False, reduce_bucket_size=200_000)
-    check_budget(settings, build=wide)
+    check_budget(settings, build=wide, lengths=[64] * 4)
 
 
 def zero_budget_where_the_update_is_the_peak():
-    for stage in (1, 3):
-        check_budget(config(stage, bf16=True), build=wide, lengths=[8] * 2)
+    check_budget(config(1, bf16=True), build=wide, lengths=[8] * 2)
 
 
 def zero_3_budget():

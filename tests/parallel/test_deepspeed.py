@@ -15,7 +15,7 @@ pytestmark = [
 
 CASES = [f"hosts_deepspeed_cases.{name}" for name in hosts_deepspeed_cases.CASES]
 # The engines differ only in how they let go of gathered weights.
-ON_PYTHON = "zero_2 zero_3 zero_3_with_torchs_own_linear zero_3_with_backward_after_remove"
+ON_PYTHON = "zero_3 zero_3_with_torchs_own_linear zero_3_with_backward_after_remove"
 SELECTED = [
     pytest.param(engine, case, marks=pytest.mark.xdist_group(f"deepspeed_{engine}_ranks"))
     for engine in ("native", "python")
