@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
-from engines import assert_ran, attach
+from engines import assert_ran, attach, using
 from hosts_allocator import measured
 from hosts_deepspeed import (
     config,
@@ -193,6 +194,13 @@ def zero_3_notices_an_update_before_backward():
     finish(engine)
 
 
+def zero_3_on_the_python_engine():
+    """The engines differ only in how they let go of gathered weights."""
+    with using("python"):
+        check_exact(config(3))
+        zero_3_with_torchs_own_linear()
+
+
 def zero_2_with_an_offloaded_optimizer():
     check_exact(config(2, offload_optimizer=ON_HOST))
 
@@ -243,6 +251,7 @@ def zero_refusals_in_either_order():
         ("policy='sqrt'.*ZeRO-3", config(3), {"policy": "sqrt"}),
         ("offload_param", config(3, offload_param=ON_HOST), {}),
         ("all_reduce_for_fetch", config(3, stage3_use_all_reduce_for_fetch_params=True), {}),
+        ("zero_hpz_partition_size", config(3, zero_hpz_partition_size=2), {}),
         ("without ZeRO", config(0), {"memory_budget": "1GiB"}),
         ("offload_optimizer", config(2, offload_optimizer=ON_HOST), {"memory_budget": "1GiB"}),
     ]
@@ -250,6 +259,8 @@ def zero_refusals_in_either_order():
         for to in ("early", "model", "engine"):
             with pytest.raises(ConfigError, match=message):
                 train(settings, options, to=to)
+    with pytest.raises(ConfigError, match=r"torch\.compile.*ZeRO-3"):
+        train(config(3), {}, build=lambda: torch.compile(Net(), backend="eager"))
     pipeline = library().PipelineModule([Block(32), Block(32)], num_stages=1)
     with pytest.raises(ConfigError, match="PipelineModule is not supported"):
         attach(pipeline)

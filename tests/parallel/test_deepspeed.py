@@ -1,4 +1,4 @@
-"""Real DeepSpeed on two gloo processes. One launch runs an engine's selected cases."""
+"""Real DeepSpeed on two gloo processes. One launch runs the selected cases."""
 
 import subprocess
 import sys
@@ -10,18 +10,11 @@ from hosts_launch import assert_passed, launcher
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("deepspeed_ranks"),
     pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed"),
 ]
 
 CASES = [f"hosts_deepspeed_cases.{name}" for name in hosts_deepspeed_cases.CASES]
-# The engines differ only in how they let go of gathered weights.
-ON_PYTHON = "zero_3 zero_3_with_torchs_own_linear zero_3_with_backward_after_remove"
-SELECTED = [
-    pytest.param(engine, case, marks=pytest.mark.xdist_group(f"deepspeed_{engine}_ranks"))
-    for engine in ("native", "python")
-    for case in CASES
-    if engine == "native" or case.partition(".")[2] in ON_PYTHON.split()
-]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +22,7 @@ def launch(request, tmp_path_factory):
     return launcher(request, tmp_path_factory, 2, CASES)
 
 
-@pytest.mark.parametrize(("engine_name", "case"), SELECTED)
+@pytest.mark.parametrize(("engine_name", "case"), [("native", case) for case in CASES])
 def test_on_both_ranks(launch, engine_name, case):
     assert_passed(launch(engine_name), case, 2)
 
