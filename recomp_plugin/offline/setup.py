@@ -88,7 +88,7 @@ class Setup:
     def _size(self, options: Options, name: str, trained: list[nn.Parameter]) -> int | None:
         size = options.size(name)
         if size is None or not size.is_share:
-            return size and size.resolve(0)
+            return None if size is None else size.resolve(0)
         where = trained[0].device if trained else torch.device("cpu")
         if self.device == "cuda" and where.type != "cuda":
             raise ConfigError(f"{name} is a share of a GPU that is not here. Give a size.")

@@ -96,14 +96,15 @@ class _Call:
                 self._places.append((place, leaf.requires_grad))
                 self._leaves[place] = None
         self._keys = excluded_keys()
-        self._generator = self.random = self.result = None
+        self._generator: torch.Generator | None = None
+        self.random: tuple[Any, Tensor] | None = None
+        self.result: Any = None
 
     def prepare(self) -> None:
         device = self.tensors[0].device
         self._generator = device_for(device).generator()
-        read, write = (
-            partial(f, device.type) for f in (torch.get_autocast_dtype, torch.set_autocast_dtype)
-        )
+        read = partial(torch.get_autocast_dtype, device.type)
+        write = partial(torch.set_autocast_dtype, device.type)
         self._settings = (read, write), _CACHES_CASTS
         # Outside an autocast block nobody would empty the cache of casts.
         self._wanted = [read() if device.type != "meta" else None, False]

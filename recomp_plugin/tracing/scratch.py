@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from recomp_plugin._torch.compiler import never_compile
@@ -41,13 +42,13 @@ class Scratch(Mode):
         for storage in map(storage_of, outputs):
             if storage is not None and id(storage) not in given and id(storage) not in self._alive:
                 key, size = id(storage), storage.nbytes()
-                self._alive[key] = weakref.ref(storage, lambda _, k=key, n=size: self._free(k, n))
+                self._alive[key] = weakref.ref(storage, partial(self._free, key, size))
                 self.level += size
         is_dense = all(map(is_plain, (*inputs, *outputs)))
         terms = self._device.workspace(None, func, args, kwargs, result) if is_dense else []
         self.peak = max(self.peak, self.level + sum(terms))
         return result
 
-    def _free(self, key: int, size: int) -> None:
+    def _free(self, key: int, size: int, _: object) -> None:
         del self._alive[key]
         self.level -= size
