@@ -164,7 +164,14 @@ def test_shards_divide_static_state_and_add_buffers(ask):
     assert four == {name: approx(size / 4, abs=1) for name, size in one.items()}
 
 
-@pytest.mark.parametrize("flags", ["--attention eager", "--policy none", "--offload --no-exact"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--attention eager",
+        pytest.param("--policy none", marks=pytest.mark.slow),
+        pytest.param("--offload --no-exact", marks=pytest.mark.slow),
+    ],
+)
 def test_the_longest_sequence_fits_and_a_longer_one_does_not(ask, flags):
     config = LLAMA | {"num_hidden_layers": 4, "vocab_size": 4000}
     flags += " --activation-budget 64MiB --device cuda --json"

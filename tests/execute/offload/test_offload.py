@@ -112,7 +112,6 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize("use", ["once", "twice", "abandoned"])
-@pytest.mark.filterwarnings("ignore:What these kernels")
 def test_held_outputs_and_custom_functions(engine, tmp_path, use):
     model, x, held = Stack(), torch.randn(256, 64), []
 
@@ -127,7 +126,8 @@ def test_held_outputs_and_custom_functions(engine, tmp_path, use):
 
     plain, outputs = Measured(model, loss), [each.detach() for each in held]
     budget = int((1.05 if use == "twice" else 0.25) * plain.peak)
-    with attach(model, activation_budget=budget, offload=tmp_path):
+    is_named = pytest.warns(UserWarning, match="not known to be pure: test_offload.Scribbling")
+    with is_named, attach(model, activation_budget=budget, offload=tmp_path):
         for _ in range(3):
             step = Measured(model, loss)
             assert step.equals(plain) and step.peak <= budget
