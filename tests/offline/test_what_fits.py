@@ -191,9 +191,9 @@ def test_each_remedy_fits(ask):
         "num_hidden_layers": 4,
         "hidden_size": 512,
         "intermediate_size": 2048,
-        "vocab_size": 8000,
+        "vocab_size": 16_000,
     }
-    flags = "--seq 2048 --batch 2 --memory 560MiB --json"
+    flags = "--seq 2048 --batch 2 --memory 815MiB --json"
     remedies = ask(config, flags)["remedies"]
     assert {remedy.split()[0] for remedy in remedies} >= {
         "a",
