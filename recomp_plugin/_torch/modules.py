@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 Named = list[tuple[str, nn.Module]]
@@ -50,3 +50,9 @@ def has_class(item: object, name: str) -> bool:
 def unsplit_classes(module: nn.Module) -> Iterable[str]:
     """The names of the classes that a transformers model keeps on one device."""
     return getattr(module, "_no_split_modules", None) or ()
+
+
+def saved_buffers(module: nn.Module) -> list[Tensor]:
+    """Its own buffers that go into a checkpoint."""
+    skipped = module._non_persistent_buffers_set
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in skipped]

@@ -41,7 +41,8 @@ class Quantised(nn.Module):
         self.in_features, self.out_features = _sides(linear)
         count = linear.weight.numel()
         sizes = (count // 2, count // _NF4_BLOCK) if kind == NF4 else (count, self.out_features)
-        codes = torch.empty(sizes[0], 1, dtype=torch.uint8, device="meta")
+        dtype = torch.uint8 if kind == NF4 else torch.int8
+        codes = torch.empty(sizes[0], 1, dtype=dtype, device="meta")
         self.weight = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Buffer(torch.empty(sizes[1], dtype=torch.float32, device="meta"))
 
@@ -60,11 +61,11 @@ class Lora(nn.Module):
         self.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=torch.float32)
         self.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=torch.float32)
 
-    @property
-    def weight(self) -> Tensor:
-        """Some models read its type."""
-        weight: Tensor = self.base_layer.weight
-        return weight
+    def __getattr__(self, name: str) -> Any:
+        """Some models read these of a linear layer."""
+        if name in ("weight", "bias", "in_features", "out_features"):
+            return getattr(self.base_layer, name)
+        return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.base_layer(x)
@@ -98,7 +99,9 @@ def with_adapters(model: nn.Module, layers: Named, rank: int, kind: str | None) 
     ]
     if not sites:
         raise ConfigError("LoRA needs linear layers within the model's layers, and there are none.")
+    whole = getattr(model, "_keep_in_fp32_modules", None) or ()
     for parent, name, child in sites:
-        setattr(parent, name, Lora(child if kind is None else Quantised(child, kind), rank))
+        base = child if kind is None or name in whole else Quantised(child, kind)
+        setattr(parent, name, Lora(base, rank))
     copy: nn.Module = twin(model)
     return copy

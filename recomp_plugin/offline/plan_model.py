@@ -21,8 +21,9 @@ from recomp_plugin.offline.setup import ADAMW, ADAMW_8BIT, Setup
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Planner
 from recomp_plugin.planning.trace import Trace
-from recomp_plugin.report.forecast import Footprint, Forecast
+from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
 from recomp_plugin.runtime.layers import find_layers, vocabulary_of
+from recomp_plugin.runtime.takeover import bypass_checkpointing
 from recomp_plugin.tracing.dry_run import dry_run
 
 _USUAL_RANK = 16
@@ -38,7 +39,7 @@ def plan_model(
     loss: Callable[[Any], Tensor] | None = None,
     optimizer: Optimizer | str | None = None,
     autocast: torch.dtype | None = None,
-    device: str | torch.device | None = None,
+    device: str | int | torch.device | None = None,
     lora: int | None = None,
     quantize: str | None = None,
     shards: int = 1,
@@ -69,12 +70,16 @@ def plan_model(
         raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ConfigError("The model has lazy parameters. Run one forward, then plan it.")
+    if not isinstance(kwargs, Mapping | None):
+        raise ConfigError(f"kwargs= takes the inputs by name, not a {type(kwargs).__name__}.")
+    if not isinstance(autocast, torch.dtype | None):
+        raise ConfigError(f"autocast={autocast!r} is not a dtype. Give one, as in torch.bfloat16.")
     inputs = args, dict(kwargs or {})
     if not tensors_in(inputs):
         raise ConfigError("plan_model needs example inputs: tensors, by position or in kwargs=.")
     if device is None:
         device = "cuda" if any(parameter.is_cuda for parameter in model.parameters()) else "cpu"
-    kind = str(device).partition(":")[0]
+    kind = "cuda" if type(device) is int else str(device).partition(":")[0]
     setup = Setup(kind, lora, quantize, shards, ADAMW if optimizer is None else optimizer)
     return _Question(model, inputs, loss, autocast, settings).answer(setup)
 
@@ -102,12 +107,17 @@ class _Question:
         planner = Planner(self._trace(setup), options)
         forecast = Forecast(planner.decide(planner.costs, footprint.limits()), footprint)
         forecast.title = f"{type(self._model).__name__}, batch {self._batch}"
+        if setup.lora and _has_stacked_weights(self._built(setup)[1]):
+            forecast.remarks.append(
+                "Weights that are stacked, as fused experts' are, get no adapters and are not "
+                "quantised."
+            )
         if not options.has_budget:
             return forecast
         try:
             forecast.largest_batches = self._batches(setup).largest(options, footprint)
             if self._length is not None:
-                forecast.largest_sequences = self._sequences(setup).largest(options, footprint)
+                forecast.largest_sequences = self._longest(setup, footprint)
         except ConfigError as error:
             forecast.remarks.append(f"Other sizes could not be traced. {error}")
         if not forecast.fits:
@@ -149,6 +159,7 @@ class _Question:
         return self._traces[key]
 
     def _forward(self, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        bypass_checkpointing(twin)
         output = twin(*args, **kwargs)
         return output if self._loss is None else self._loss(output)
 
@@ -156,24 +167,35 @@ class _Question:
         low = max(2, self._batch)
         return Scaling(lambda size: self._trace(setup, batch=size), (low, 2 * low))
 
-    def _sequences(self, setup: Setup) -> Scaling:
-        assert self._length is not None
+    def _sequences(self, setup: Setup, near: int) -> Scaling:
         most = most_positions(self._model)
-        longest = min(max(self._length, _SHORTEST_TRACED), most)
+        longest = min(max(near, _SHORTEST_TRACED), most)
         points = [longest - step * max(1, longest // 4) for step in range(3)]
         return Scaling(lambda size: self._trace(setup, length=size), points, most)
+
+    def _longest(self, setup: Setup, footprint: Footprint) -> dict[str, LargestBatch]:
+        """A longer sequence may run other operators, as it does once it passes a sliding window."""
+        assert self._length is not None
+        scaling = self._sequences(setup, self._length)
+        found = scaling.largest(self._options, footprint)
+        furthest = max(each.batch for each in found.values())
+        if furthest > self._length and not scaling.holds_at(furthest):
+            again = self._sequences(setup, furthest).largest(self._options, footprint)
+            found |= {name: again[name] for name in found if found[name].batch > self._length}
+        return found
 
     def _fits(self, setup: Setup, options: Options) -> bool:
         footprint = self._footprint(setup)
         if footprint.is_full:
             return False
-        planner = Planner(self._trace(setup), options.under("full"))
+        leanest = options.under("full") if options.rules.searches else options
+        planner = Planner(self._trace(setup), leanest)
         return footprint.holds(planner.decide(planner.costs, footprint.limits(), quickly=True))
 
     def _remedies(self, setup: Setup, forecast: Forecast) -> Iterator[str]:
         """Changes that would each make it fit. Two go together only if neither does alone."""
         options = self._options
-        if not options.rules.can_drop_everything and self._fits(setup, options):
+        if not options.rules.can_drop_everything and self._fits(setup, options.under("full")):
             yield "--policy selective"
         for found, words in (
             (forecast.largest_batches, "a batch of {}"),
@@ -181,12 +203,13 @@ class _Question:
         ):
             if options.policy in found and found[options.policy].batch:
                 yield words.format(found[options.policy].batch)
-        away = replace(options.under("full"), offload=options.offload or HOST)
-        changes = {"--offload": away, "--no-exact": replace(options, exact=False)}
-        alone = [flag for flag, changed in changes.items() if self._fits(setup, changed)]
-        yield from alone
-        if not alone and self._fits(setup, replace(away, exact=False)):
-            yield "--offload with --no-exact"
+        if options.policy in ("selective", "full"):
+            away = replace(options, offload=options.offload or HOST)
+            changes = {"--offload": away, "--no-exact": replace(options, exact=False)}
+            alone = [flag for flag, changed in changes.items() if self._fits(setup, changed)]
+            yield from alone
+            if not alone and self._fits(setup, replace(away, exact=False)):
+                yield "--offload with --no-exact"
         if setup.optimizer == ADAMW and self._fits(replace(setup, optimizer=ADAMW_8BIT), options):
             yield f"--optimizer {ADAMW_8BIT}"
         yield from self._adapters(setup)
@@ -205,6 +228,11 @@ class _Question:
                     return
             except ConfigError:  # This model, or its optimizer, takes no adapters.
                 return
+
+
+def _has_stacked_weights(layers: Named) -> bool:
+    holders = (m for _, layer in layers for m in layer.modules() if not hasattr(m, "kernel_size"))
+    return any(p.dim() == 3 and len(p) > 1 for m in holders for p in m.parameters(recurse=False))
 
 
 def most_positions(model: nn.Module) -> int:

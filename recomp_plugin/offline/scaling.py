@@ -76,6 +76,10 @@ class Scaling:
                 found[name] = LargestBatch(size, footprint.peak(plan), plan.overhead_flops_pct)
         return found
 
+    def holds_at(self, size: int) -> bool:
+        """Whether what ``largest`` has taken for ``size`` has the operators of its own trace."""
+        return not self._are_alike() or self._are_alike(size)
+
     def _size(self, options: Options, footprint: Footprint) -> int:
         def too_large(size: int) -> bool:
             return not footprint.holds(self._decide(options, footprint, size))
@@ -97,8 +101,8 @@ class Scaling:
         costs = planner.costs if is_traced else self._costs(size)
         return planner.decide(costs, footprint.limits(), quickly=True)
 
-    def _are_alike(self) -> bool:
-        traces = list(map(self._trace, self._points))
+    def _are_alike(self, *others: int) -> bool:
+        traces = list(map(self._trace, (*self._points, *others)))
         return len({(len(trace.buffers), len(trace.flops)) for trace in traces}) == 1
 
     def _costs(self, size: int) -> Costs:

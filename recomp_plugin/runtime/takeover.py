@@ -19,7 +19,7 @@ from torch import nn
 from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import get_callback
 from recomp_plugin._torch.modes import why_not_record
-from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class
+from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class, saved_buffers
 from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.runtime.notices import announce
 from recomp_plugin.runtime.stand_in import StandIn
@@ -31,8 +31,8 @@ _FUNCTION_OF = methodcaller("get", CHECKPOINT_FUNCTION)
 class _Thread(threading.local):
     # Whether a layer that the plugin answers for is running its forward.
     in_layer = False
-    # The layer whose call a stand-in has just let through.
-    enclosed: nn.Module | None = None
+    # Whether a stand-in has let through the call of a layer, or of a module made of layers.
+    is_enclosed = False
 
 
 class Takeover:
@@ -41,11 +41,8 @@ class Takeover:
         self.is_active = False
         self._layers = {module for _, module in layers}
         self._weights = {id(p) for layer in self._layers for p in layer.parameters()}
-        # A layer that runs again would update its statistics twice.
         self._repeatable = {
-            layer
-            for layer in self._layers
-            if not any(getattr(m, "track_running_stats", False) for m in layer.modules())
+            layer for layer in self._layers if not any(map(_may_have_state, layer.modules()))
         }
         self._covered: dict[nn.Module, bool] = {}
         modules = list(model.modules())
@@ -72,7 +69,12 @@ class Takeover:
         is_on = any(getattr(host, "gradient_checkpointing", False) for host in self._hosts)
         if (self._has_wrappers or (is_on and self._stand_ins)) and not self.is_active:
             self.is_active = True
-            announce(lambda: "The plugin takes over the model's own checkpointing, until remove().")
+            announce(
+                lambda: (
+                    "The plugin takes over the model's own checkpointing, until remove(). "
+                    'If that offloaded, give the plugin offload="host".'
+                )
+            )
 
     def remove(self) -> None:
         while self._stand_ins:
@@ -86,11 +88,12 @@ class Takeover:
         module = _module_of(function)
         if module is None or not self._covers(module) or current_pass() != -1 or why_not_record():
             return original(function, *args, **kwargs)
+        before = self.thread.is_enclosed
         try:
-            self.thread.enclosed = module
+            self.thread.is_enclosed = True
             return function(*args, **kwargs)
         finally:
-            self.thread.enclosed = None
+            self.thread.is_enclosed = before
 
     def _covers(self, module: nn.Module) -> bool:
         """Whether all that it multiplies by lies in layers."""
@@ -104,7 +107,7 @@ class Takeover:
         """Whether the model would have checkpointed all of this call, so that doing so is safe."""
         if layer not in self._repeatable:
             return False
-        if self.thread.enclosed is layer or isinstance(vars(layer).get(_WRAPPER_FUNCTION), StandIn):
+        if self.thread.is_enclosed or isinstance(vars(layer).get(_WRAPPER_FUNCTION), StandIn):
             return True
         is_on = layer.training and getattr(layer, "gradient_checkpointing", False)
         return is_on and has_class(layer, "GradientCheckpointingLayer")
@@ -122,14 +125,32 @@ class Takeover:
             self.thread.in_layer = before
 
 
-def _run_again(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """As it ran in forward, though checkpointing may have been switched, or put back, since."""
-    changes: list[tuple[dict[str, Any], str, Any]] = [
+def _may_have_state(module: nn.Module) -> bool:
+    """Such as running statistics, which a second run would advance. Quantised weights are none."""
+    buffers = saved_buffers(module)
+    own = (*buffers, *module.parameters(recurse=False))
+    is_quantised = any(t.dim() > 1 and (t.itemsize == 1 or t.dtype is torch.int32) for t in own)
+    return any(buffer.is_floating_point() for buffer in buffers) and not is_quantised
+
+
+def bypass_checkpointing(twin: nn.Module) -> None:
+    """For good, in a copy of the model."""
+    for table, name, value in _bypasses(twin):
+        table[name] = value
+
+
+def _bypasses(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    return [
         (vars(module), name, _directly)
-        for module in layer.modules()
+        for module in model.modules()
         for name in (CHECKPOINT_FUNCTION, _WRAPPER_FUNCTION)
         if callable(vars(module).get(name))
     ]
+
+
+def _run_again(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As it ran in forward, though checkpointing may have been switched, or put back, since."""
+    changes = _bypasses(layer)
     if has_class(layer, "GradientCheckpointingLayer"):
         changes.append((vars(layer), "gradient_checkpointing", True))
     before = [(table, name, table.get(name)) for table, name, _ in changes]

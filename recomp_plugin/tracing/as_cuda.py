@@ -36,7 +36,7 @@ def _single(tensor: Tensor) -> Tensor:
 def _names_device(item: Any) -> bool:
     if isinstance(item, str):
         return item.partition(":")[0] == "cuda"
-    return isinstance(item, torch.device) and item.type == "cuda"
+    return type(item) is int or (isinstance(item, torch.device) and item.type == "cuda")
 
 
 class OnDevice(TorchFunctionMode):
@@ -50,7 +50,7 @@ class OnDevice(TorchFunctionMode):
             return args[0]
         if name == "to":
             args = [_CPU if _names_device(item) else item for item in args]
-        if _names_device(kwargs.get("device")) or type(kwargs.get("device")) is int:
+        if _names_device(kwargs.get("device")):
             kwargs = kwargs | {"device": _CPU}
         if not self._is_cuda:
             return func(*args, **kwargs)

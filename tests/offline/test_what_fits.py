@@ -96,7 +96,7 @@ def test_a_forward_that_names_its_device():
         def forward(self, batch):
             ones = torch.ones(1, device="cuda:0", dtype=torch.long)
             with torch.autocast("cuda", torch.bfloat16):
-                return super().forward(batch.cuda() * ones.to("cuda"), batch)
+                return super().forward(batch.cuda() * ones.to("cuda").to(0), batch)
 
     batch = tokens()
     named = plan_model(Named(), batch, device="cuda")
@@ -182,6 +182,42 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not(ask, flags):
     assert not ask(config, f"--seq {int(1.05 * longest)} {flags}")["fits"]
 
 
+def test_the_longest_sequence_past_a_sliding_window(ask):
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 512}
+    flags = "--device cuda --dtype bf16 --memory 1GiB --json"
+    longest = ask(config, f"--seq 256 {flags}")["largest_sequence"]["selective"]
+    fits = [ask(config, f"--seq {int(share * longest)} {flags}")["fits"] for share in (0.98, 1.1)]
+    assert fits == [True, False]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_models_own_checkpointing_is_left_out(reentrant):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA, use_cache=False))
+    plain = plan_model(model.train(), tokens()).to_dict()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    function = model.model.layers[0]._gradient_checkpointing_func
+    assert plan_model(model, tokens()).to_dict()["replayed_flops"] == plain["replayed_flops"] > 0
+    assert model.model.layers[0]._gradient_checkpointing_func is function
+
+
+def test_remedies_keep_the_policy(ask):
+    flags = "--seq 512 --batch 4 --policy none --memory 45MiB --json"
+    remedies = [each for each in ask(LLAMA, flags)["remedies"] if each.startswith("--")]
+    assert remedies and all(ask(LLAMA, f"{flags} {remedy}")["fits"] for remedy in remedies)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0}, "--quantize nf4"),
+        ({"model_type": "mamba2", "num_hidden_layers": 2}, ""),
+    ],
+)
+def test_adapters_on_models_that_read_their_linear_layers(ask, config, flags):
+    static = ask(config, f"--seq 16 --lora 8 {flags} --json")["static_bytes"]
+    assert 0 < static["gradients"] < static["weights"] / 10
+
+
 def test_learnt_positions_bound_the_sequence(ask):
     assert set(ask(GPT2, "--seq 64 --memory 8GiB --json")["largest_sequence"].values()) == {1024}
 
@@ -224,6 +260,8 @@ def test_the_report_is_one_screen_with_the_verdict_first(ask, capsys):
         ({"device": "tpu"}, "cpu, cuda"),
         ({"lora": 0.5}, "whole number"),
         ({"shards": 0}, "shards=0"),
+        ({"kwargs": 3}, "by name"),
+        ({"autocast": "bf16"}, "torch.bfloat16"),
     ],
 )
 def test_bad_input_in_python(given, message):

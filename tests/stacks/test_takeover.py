@@ -107,6 +107,36 @@ def test_a_layer_with_an_unknown_kernel_can_stay_checkpointed(engine, share):
     assert 0 < sum(len(span["layers"]) for span in spans) < (13 if share < 2 else 11)
 
 
+def test_layers_in_a_checkpointed_stage_can_stay_checkpointed(engine):
+    model, loss = setup(PURE["class"][0])
+    blocks = list(model)
+    del model[:]
+    for stage in (blocks[:2], blocks[2:5], blocks[5:]):
+        model.append(checkpoint_wrapper(torch.nn.Sequential(*stage)))
+    own = Measured(model, loss)
+    with warnings.catch_warnings(), attach(model, activation_budget=own.peak):
+        warnings.filterwarnings("ignore", "What these kernels")
+        for _ in range(2):
+            step = Measured(model, loss)
+            assert step.equals(own) and step.peak <= own.peak
+
+
+def test_a_layer_with_state_runs_once(engine):
+    def gradients(is_wrapped):
+        torch.manual_seed(0)
+        normed = torch.nn.utils.parametrizations.spectral_norm
+        blocks = [
+            torch.nn.Sequential(normed(torch.nn.Linear(8, 8)), torch.nn.Tanh()) for _ in "abc"
+        ]
+        model = torch.nn.Sequential(*(map(checkpoint_wrapper, blocks) if is_wrapped else blocks))
+        with attach(model, policy="full" if is_wrapped else "none"):
+            for _ in range(2):
+                model(torch.randn(64, 8)).sum().backward()
+        return [*(p.grad for p in model.parameters()), *model.buffers()]
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))
+
+
 def test_backward_can_come_after_remove():
     model, loss = llama()
     own = Measured(model, loss)
