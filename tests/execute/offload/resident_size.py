@@ -4,10 +4,11 @@ Usage: resident_size.py [BUDGET FOLDER [kill]]. With no arguments, under full ch
 """
 
 import os
-import resource
+import re
 import signal
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import psutil
 from support import GPT, checkpointed, tokens
@@ -29,7 +30,9 @@ def main(budget=None, folder=None, kill=False):
             if kill:
                 os.kill(os.getpid(), signal.SIGKILL)
             loss.backward()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before)
+    # ru_maxrss would start at the size of the process that launched this one.
+    most = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    print(int(most[1]) * 1024 - before)
 
 
 if __name__ == "__main__":
