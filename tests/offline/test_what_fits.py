@@ -201,7 +201,7 @@ def test_a_models_own_checkpointing_is_left_out(reentrant):
 
 
 def test_remedies_keep_the_policy(ask):
-    flags = "--seq 512 --batch 4 --policy none --memory 45MiB --json"
+    flags = "--seq 512 --batch 4 --policy none --memory 18MiB --json"
     remedies = [each for each in ask(LLAMA, flags)["remedies"] if each.startswith("--")]
     assert remedies and all(ask(LLAMA, f"{flags} {remedy}")["fits"] for remedy in remedies)
 
