@@ -13,14 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from hosts_allocator import measured
 from hosts_lightning import QUIET
 from hosts_loops import reset_accelerate
 from hosts_models import assert_same, weights_of
 from hosts_torch_cases import mesh
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader
 
 from recomp_plugin import BudgetError, SelectiveRecompute, SelectiveRecomputeCallback
@@ -47,6 +47,14 @@ def shard(model, on):
     """A head that is a group of its own has freed its weight by the time of the loss."""
     for module in (*model.model.layers, model.lm_head, model):
         fully_shard(module, mesh=on)
+
+
+def shard_in_prepare(accelerator, **settings):
+    """Accelerate picks FSDP only on GPUs; from that choice on, its code runs on CPU as well."""
+    accelerator.state.distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **settings
+    )
 
 
 def data():
@@ -81,16 +89,22 @@ def with_lightning(options, sharded=False, **settings):
     return weights_of(module), callbacks and callbacks[0].metrics
 
 
-def with_accelerate(options, sharded=False, early=False, **settings):
+def with_accelerate(options, sharded=False, early=False, fsdp=None, **settings):
     reset_accelerate()
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, **settings)
     net = model = llama(tied=not sharded)
     if sharded:
         shard(net, mesh(2))
-    optimizer = accelerator.prepare(torch.optim.SGD(net.parameters(), lr=1))
+    if fsdp is not None:
+        shard_in_prepare(accelerator, **fsdp)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1)
     handle = engines.attach(net, accelerator, **options) if options and early else None
-    model = net if sharded else accelerator.prepare(net)
+    if sharded:
+        optimizer = accelerator.prepare(optimizer)
+    else:
+        model, optimizer = accelerator.prepare(net, optimizer)
     handle = engines.attach(model, accelerator, **options) if options and not early else handle
+    assert isinstance(net, FSDPModule) == (sharded or fsdp is not None)
     try:
         for batch in data():
             with accelerator.accumulate(model):
@@ -104,7 +118,7 @@ def with_accelerate(options, sharded=False, early=False, **settings):
     return weights_of(net), handle and handle.metrics
 
 
-def with_trainer(options, **settings):
+def with_trainer(options, fsdp=None, **settings):
     reset_accelerate()
     callbacks = [SelectiveRecomputeCallback(engine=engines.current(), **options)] if options else []
     arguments = transformers.TrainingArguments(
@@ -125,8 +139,12 @@ def with_trainer(options, **settings):
     trainer = transformers.Trainer(
         llama(), arguments, lambda rows: rows[0], batches, callbacks=callbacks
     )
+    if fsdp is not None:
+        shard_in_prepare(trainer.accelerator, **fsdp)
+        trainer.is_fsdp_enabled = True
     trainer.get_train_dataloader = lambda: DataLoader(batches, batch_size=None)
     trainer.train()
+    assert isinstance(trainer.model.model.layers[0], FSDPModule) == (fsdp is not None)
     return weights_of(trainer.model), callbacks and callbacks[0].metrics
 
 
@@ -168,6 +186,19 @@ def long_accelerate_ddp():
 
 def long_accelerate_fsdp():
     check(partial(with_accelerate, sharded=True))
+
+
+def long_accelerate_shards_after_attach():
+    check(partial(with_accelerate, early=True, fsdp={}))
+
+
+def long_trainer_fsdp_in_bf16():
+    fsdp = {"mixed_precision_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)}
+    check(partial(with_trainer, ddp_backend="gloo", bf16=True, fsdp=fsdp), tolerance=1e-2)
+
+
+def long_trainer_fsdp_with_its_checkpointing():
+    check(partial(with_trainer, ddp_backend="gloo", fsdp={"activation_checkpointing": True}))
 
 
 def long_trainer_ddp():
