@@ -52,6 +52,7 @@ from recomp_plugin.sizes import MIB
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tape.tape import ObservedHazards, Tape
+from recomp_plugin.tracing.repeats import generator_digest, note_other_draws
 from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -270,6 +271,9 @@ class Controller:
         # What later steps of this shape will do, and what this one did.
         planned = ran = plan.prediction
         refusal = None
+        # Planning is the longest stretch in which this thread draws nothing.
+        watches = result.trace is not None and self._hazards.draws
+        digest = generator_digest(self.statics.device, self._hazards) if watches else None
         if result.trace is not None and context.form is not None:
             ran = self._learn_trace(context, result.trace)
         elif planned is not None and result.lean_calls:
@@ -286,6 +290,7 @@ class Controller:
                 self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
         if refusal is None and ran and self.budget.sizes and self.options.rules.recomputes:
             refusal = self._overruns.review(context, result, ran, usage, self.statics)
+        note_other_draws(self.statics.device, self._hazards, digest)
         if self._hazards.shares_generator and self._plans_redraw:
             self._plans_redraw = False
             self._plans.forget()

@@ -38,7 +38,7 @@ from recomp_plugin.runtime.takeover import Takeover
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.peak_watch import PeakWatch
-from recomp_plugin.tracing.repeats import generator_digest
+from recomp_plugin.tracing.repeats import generator_digest, note_other_draws
 from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -365,7 +365,8 @@ class Step:
         if keeps_more or growth.starts_backward_higher(level):
             self._outgrow()
         result.was_watched = result.outgrown and self._tracer is None and not self._is_compiled
-        digest = generator_digest(self.tape) if self.tape.hazards.draws else None
+        device, hazards = self.tape.device, self.tape.hazards
+        digest = generator_digest(device, hazards) if hazards.draws else None
         try:
             if self._tracer is not None or result.was_watched:
                 with (self._tracer or PeakWatch(meter)).backward(backward):
@@ -384,8 +385,7 @@ class Step:
         finally:
             for hook in hooks if backward.keeps_graph else ():
                 hook.remove()
-            if digest is not None and generator_digest(self.tape) not in (None, digest):
-                self.tape.hazards.shares_generator = True
+            note_other_draws(device, hazards, digest)
 
     @property
     def is_reached(self) -> bool:

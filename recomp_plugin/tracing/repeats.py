@@ -17,35 +17,41 @@ from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import no_dispatch_modes, under_fake_tensors
 from recomp_plugin._torch.settings import restored
 from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin.devices.base import Device
 from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.recorder import SHARED_GENERATOR, generator_for
 from recomp_plugin.tape.storage import covers_storage, fingerprint
-from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tape.values import generator_at
 from recomp_plugin.tracing.scratch import Scratch
 
 _DIFFERED = "its kernel gave other bits when it was run again"
 
 
-def generator_digest(tape: Tape) -> int | None:
+def generator_digest(device: Device, hazards: ObservedHazards) -> int | None:
     """Across code that draws nothing, this changes only if another thread draws.
 
     Such a draw can come between the reading of a state and the operator that is replayed from it.
     """
-    if tape.hazards.shares_generator or threading.active_count() == 1:
+    if hazards.shares_generator or threading.active_count() == 1:
         return None
-    generator = tape.device.generator()
+    generator = device.generator()
     if generator is None:
         return None
     with no_dispatch_modes():
         return fingerprint(generator.get_state().untyped_storage())
 
 
+def note_other_draws(device: Device, hazards: ObservedHazards, before: int | None) -> None:
+    """Call after code that draws nothing, with the digest from before it."""
+    if before is not None and generator_digest(device, hazards) not in (None, before):
+        hazards.shares_generator = True
+
+
 class Repeats:
     def __init__(self, tape: Tape) -> None:
         self._device, self._hazards = tape.device, tape.hazards
-        self._tape = tape
         self._tried: set[Hashable] = set()
         self._digest: int | None = None
         # What each pure foreign call was seen to take beside its results.
@@ -53,7 +59,7 @@ class Repeats:
 
     def watch_generator(self, may_have_drawn: bool) -> None:
         """Call between operators, saying whether this thread may have drawn since the last call."""
-        before, self._digest = self._digest, generator_digest(self._tape)
+        before, self._digest = self._digest, generator_digest(self._device, self._hazards)
         if not may_have_drawn and None not in (before, self._digest) and before != self._digest:
             self._hazards.shares_generator = True
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from recomp_plugin import RebuildError, devices
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.cuda import Cuda
+from recomp_plugin.planning.cache import PlanCache
 
 
 class Scaled(nn.Module):
@@ -124,6 +126,14 @@ def drawing_thread():
         sys.setswitchinterval(interval)
 
 
+def wait_for_more(drawn):
+    """Two more, since the first may have been made already."""
+    wanted, deadline = len(drawn) + 2, time.monotonic() + 60
+    while len(drawn) < wanted:
+        assert time.monotonic() < deadline, "the thread has stopped"
+        time.sleep(1e-4)
+
+
 DRAWS = {"dropout": lambda x: F.dropout(x, 0.5), "noise": torch.randn_like}
 
 
@@ -135,9 +145,29 @@ def test_another_thread_may_draw_from_the_generator(draw, starts_late):
         for _ in range(3 * starts_late):
             assert model.backward_sees_the_forwards_bits()
         with drawing_thread() as drawn:
+            # The scheduler could keep the thread out of every stretch that is watched.
+            hook = model[0].weight.register_hook(lambda _: wait_for_more(drawn))
+            assert model.backward_sees_the_forwards_bits()
+            hook.remove()
             assert all(model.backward_sees_the_forwards_bits() for _ in range(60))
         assert "another thread" in reasons(handle.plan)
     assert len(set(drawn)) == len(drawn), "a replay rewound the other thread's draws"
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_thread_that_draws_only_during_planning_is_noticed(draw, monkeypatch):
+    model, learn = Parallel(DRAWS[draw]), PlanCache.learn
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+
+        def learn_beside_a_draw(*args):
+            loader.submit(torch.rand, 1).result()
+            return learn(*args)
+
+        monkeypatch.setattr(PlanCache, "learn", learn_beside_a_draw)
+        with attach(model, policy="full") as handle:
+            assert all(model.backward_sees_the_forwards_bits() for _ in range(3))
+    assert "another thread" in reasons(handle.plan)
 
 
 def test_an_idle_thread_changes_no_plan():
