@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import warnings
 from typing import NamedTuple
 
@@ -222,7 +223,11 @@ def test_another_threads_arrays_are_not_taken_for_tensors():
 
     def prefetch():
         while not stop.wait(0.005):
-            batch = np.ones(3 * MIB, np.float32)
+            # Decoding. Filling the array alone can be so quick that the thread counts as idle.
+            decoded = time.thread_time() + 0.002
+            while time.thread_time() < decoded:
+                pass
+            batch = np.random.default_rng(0).random(3 * MIB, np.float32)
             stop.wait(0.02)
             del batch
 
