@@ -27,8 +27,8 @@ PATHS = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[1:3]))
 OFFLOADED = "recompute/offloaded_mib"
 
 
-def thin(layers=24):
-    model, batch = GPT(layers, width=32, heads=2, fused=True, dropout=0), tokens(4, 128)
+def thin(layers=24, shape=(4, 128)):
+    model, batch = GPT(layers, width=32, heads=2, fused=True, dropout=0), tokens(*shape)
     return model, lambda: model(batch, batch)
 
 
@@ -54,8 +54,11 @@ def test_the_process_itself_is_smaller(tmp_path):
         command = [*SCRIPT, *map(str, arguments)]
         return int(subprocess.check_output(command, text=True, env=PATHS).split()[-1])
 
-    full = growth()
-    assert growth(int(0.3 * full), tmp_path) < 0.4 * full
+    # The budget counts tensors, so it comes from the allocator: resident size includes gaps.
+    model, loss = thin(64, (128, 64))
+    with checkpointed(model.blocks):
+        budget = int(0.4 * Measured(model, loss).peak)
+    assert growth(budget, tmp_path) < 0.4 * growth()
 
 
 def test_the_link_is_used_before_matmuls_and_not_at_all_with_room(tmp_path):
