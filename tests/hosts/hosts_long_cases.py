@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from disks import disk_of
 from hosts_allocator import measured
 from hosts_lightning import QUIET
 from hosts_loops import reset_accelerate
@@ -152,7 +153,8 @@ def check(run, tolerance=1e-5):
     """Held to the minimum: with the same bits, and then lower still with nearly the same."""
     (plain, _), plain_peak = measured(run, None)
     for exact, share in ((True, 0.5), (False, 0.3)):
-        with tempfile.TemporaryDirectory() as folder:
+        # One stall makes copies this small look slow, and then a plan may offload nothing.
+        with tempfile.TemporaryDirectory() as folder, disk_of(1e9):
             options = {"offload": folder, "exact": exact}
             with pytest.raises(BudgetError) as refusal:
                 run(options | {"memory_budget": "1500KiB"})

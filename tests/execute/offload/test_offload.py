@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from disks import disk_of
 from engines import assert_ran, attach
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -77,6 +78,19 @@ def test_the_link_is_used_before_matmuls_and_not_at_all_with_room(tmp_path):
     assert counts[0.5, None][0] > products and counts[0.5, None][1] is None
     assert counts[0.5, tmp_path][0] == products and counts[0.5, tmp_path][1] > 0
     assert counts[1.1, tmp_path] == (products, 0)
+
+
+def test_a_slow_disk_is_left_alone_where_recomputation_fits(tmp_path):
+    model, loss = thin(4)
+    plain, moved = Measured(model, loss), {}
+    budget = int(0.6 * plain.peak)
+    for speed in (1e3, 1e12):
+        with disk_of(speed), attach(model, activation_budget=budget, offload=tmp_path) as handle:
+            for _ in range(3):
+                step = Measured(model, loss)
+                assert step.equals(plain) and step.peak <= budget
+        moved[speed] = handle.metrics[OFFLOADED]
+    assert moved[1e3] == 0 < moved[1e12]
 
 
 class Scribbling(torch.autograd.Function):
