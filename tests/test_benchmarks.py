@@ -185,6 +185,7 @@ def run_command(folder, *argv):
     return {row["name"]: row for row in result["rows"]}
 
 
+@pytest.mark.slow
 def test_the_command_runs(tmp_path):
     rows = run_command(tmp_path, "--workloads", "host-bound", "--peers", "every-2")
     assert rows["plugin, max_rho=8"]["peak_bytes"] < rows["plain"]["peak_bytes"]

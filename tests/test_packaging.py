@@ -117,6 +117,7 @@ def test_the_yaml_has_one_copy():
     assert not list(ROOT.glob("hydra_plugins/**/*.yaml"))
 
 
+@pytest.mark.slow
 def test_recomp_train_trains_outside_the_checkout(scripts, tmp_path):
     small = ("model.layers=2", "model.hidden=16", "model.seq_len=64", "trainer.max_steps=3")
     output = run(scripts / "recomp-train", "recompute=selective", *small, cwd=tmp_path)

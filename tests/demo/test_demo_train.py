@@ -75,6 +75,7 @@ def test_both_engines_give_the_same_loss_to_the_bit_and_say_which_ran(run, capsy
     assert seen["native"] == seen["python"]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_every_policy_the_plain_loss_to_the_bit(run, tmp_path):
     sweep = f"recompute={','.join(POLICIES)}"
     done = command_line("--multirun", sweep, *TINY, "hydra.sweep.dir=sweep", cwd=tmp_path)

@@ -99,6 +99,7 @@ def test_training_starts_at_once_and_changes_over_with_the_same_bits(start):
     assert output.count("The native engine has been built") == 1
 
 
+@pytest.mark.slow
 def test_a_first_run_of_train_py_ends_on_the_native_engine(start, tmp_path):
     small = "model.layers=2", "model.hidden=16", "model.seq_len=64", "trainer.max_steps=4"
     process = start("-u", ROOT / "train.py", "trainer=cpu", *small)
@@ -140,6 +141,7 @@ def test_python_never_compiles_and_native_fails_with_the_reason(start):
     assert output_of(start("-c", script, CXX="false")).endswith("done\n")
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_build_once(start, tmp_path):
     processes = [start() for _ in range(3)]
     wait_until((tmp_path / "runs").exists)

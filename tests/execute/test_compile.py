@@ -99,7 +99,8 @@ def llama_steps(backend, **options):
     return three_steps(model, lambda: model(batch, labels=batch).loss, backend), backend.graphs
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_llamas_peak_falls_with_its_budget(backend):
     plain, plain_graphs = llama_steps(backend)
     peaks = [plain.peak]

@@ -13,8 +13,8 @@ BF16 = 1e-2
 @pytest.mark.parametrize(
     ("run", "tolerance"),
     [
-        pytest.param(with_lightning, 1e-5, id="lightning"),
-        pytest.param(with_trainer, 1e-5, id="trainer"),
+        pytest.param(with_lightning, 1e-5, id="lightning", marks=pytest.mark.slow),
+        pytest.param(with_trainer, 1e-5, id="trainer", marks=pytest.mark.slow),
         pytest.param(partial(with_accelerate, mixed_precision="bf16"), BF16, id="accelerate"),
         pytest.param(
             partial(with_accelerate, mixed_precision="bf16", early=True),

@@ -68,6 +68,7 @@ def test_the_report_and_the_plot(plan, tmp_path):
     assert "attention tier" in picture.read_text() and "budget" in picture.read_text()
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_the_last_that_fits(plan):
     def result(batch):
         arguments = "--seq", 64, "--batch", batch, "--memory", "8MiB", "--policy", "none", "--json"

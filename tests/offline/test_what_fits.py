@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from marks import slow
 from pytest import approx
 from support import GPT, Measured, tokens
 from test_cli_plan import GPT2, LLAMA, plan  # noqa: F401 (a fixture)
@@ -104,7 +105,7 @@ def test_a_forward_that_names_its_device():
     assert named.activation_peak_bytes == approx(usual.activation_peak_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize("policy", ["none", "full"])
+@pytest.mark.parametrize("policy", ["full", *slow("none")])
 @pytest.mark.parametrize("kind", ["lora", "lora in bf16", "nf4", "int8"])
 def test_adapters_against_real_runs(ask, tmp_path, kind, policy):
     config = LLAMA | {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 384}
@@ -182,6 +183,7 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not(ask, flags):
     assert not ask(config, f"--seq {int(1.05 * longest)} {flags}")["fits"]
 
 
+@pytest.mark.slow
 def test_the_longest_sequence_past_a_sliding_window(ask):
     config = LLAMA | {"model_type": "mistral", "sliding_window": 512}
     flags = "--device cuda --dtype bf16 --memory 1GiB --json"
@@ -222,6 +224,7 @@ def test_learnt_positions_bound_the_sequence(ask):
     assert set(ask(GPT2, "--seq 64 --memory 8GiB --json")["largest_sequence"].values()) == {1024}
 
 
+@pytest.mark.slow
 def test_each_remedy_fits(ask):
     config = LLAMA | {
         "num_hidden_layers": 4,

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import assert_ran, attach
+from marks import slow
 from support import GPT, MIB, Measured, checkpointed, count_in_step, tokens
 
 from benchmarks.memory import allocator_peak
@@ -192,7 +193,7 @@ def test_memory_budget_holds_over_whole_steps(accumulate, late):
 @pytest.mark.parametrize(
     ("option", "too_low"), [("activation_budget", "100kB"), ("memory_budget", "4MB")]
 )
-@pytest.mark.parametrize("policy", ["selective", "attention", "sqrt"])
+@pytest.mark.parametrize("policy", ["selective", *slow("attention", "sqrt")])
 def test_the_minimum_works_and_is_tight(option, too_low, policy):
     with pytest.raises(BudgetError) as refusal:
         train(2, policy=policy, cost="flops", **{option: too_low})
@@ -216,7 +217,7 @@ def test_the_minimum_works_and_is_tight(option, too_low, policy):
         train(2, policy=policy, cost="flops", **{option: int(share * error.minimum_bytes)})
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "RAdam", "Adafactor"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", *slow("RMSprop", "Adagrad", "RAdam", "Adafactor")])
 def test_optimizer_state_counts_before_it_exists(name):
     settings = {"optimizer_class": getattr(torch.optim, name), "width": 256}
     with pytest.raises(BudgetError, match="Recomputation cannot help") as refusal:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from engines import attach
+from marks import slow
 from torch import nn
 
 from benchmarks.memory import allocator_peak
@@ -47,7 +48,7 @@ def apart(**options):
 
 
 @pytest.mark.parametrize("how", [together, apart])
-@pytest.mark.parametrize("factor", [1.3, 3])
+@pytest.mark.parametrize("factor", [1.3, *slow(3)])
 def test_one_budget_holds_for_both(how, factor):
     plain, gradients, _ = train(lambda *_: None)
     budget = int(factor * max(train(how(policy="full"))[0]))

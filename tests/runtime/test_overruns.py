@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from engines import attach
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from marks import slow
 from support import GPT, MIB, Measured, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -138,7 +139,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-@pytest.mark.parametrize("period", [1, 3])
+@pytest.mark.parametrize("period", [3, *slow(1)])
 def test_a_new_cause_passes_the_budget_once_and_says_so(cause, period):
     usual, unusual, mib = CAUSES[cause]
     steps, refusal = run([usual] * 2 + [unusual, *[usual] * (period - 1)] * 4, mib * MIB)
@@ -324,6 +325,7 @@ COURSES = st.builds(
 NOISE = MIB // 2
 
 
+@pytest.mark.slow
 @settings(
     max_examples=12,
     phases=[Phase.generate],

@@ -11,6 +11,7 @@ from benchmarks.workloads import build
 pytestmark = pytest.mark.usefixtures("engine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "most"),
     [("gpt2-eager", 0.35), ("llama-flash", 0.62), ("bert", 0.9), ("resnet50", 0.9)],

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import attach
+from marks import slow
 from support import GPT, Measured, count_in_step, tokens
 
 from benchmarks.families import build_family
@@ -61,7 +62,7 @@ def test_a_short_batch_recomputes_nothing_and_a_sudden_long_one_fits():
             assert Measured(model, lambda: model(long, long)).peak <= budget
 
 
-@pytest.mark.parametrize("family", ["Llama", "T5", "Mixtral, looped"])
+@pytest.mark.parametrize("family", ["Llama", *slow("T5", "Mixtral, looped")])
 def test_padding_and_routing_change_the_tape_but_not_the_promise(family):
     reference, workload = build_family(family), build_family(family)
     budget = int(0.6 * Measured(reference.model, reference.loss).peak)
@@ -79,6 +80,7 @@ def test_padding_and_routing_change_the_tape_but_not_the_promise(family):
             assert step.equals(Measured(reference.model, reference.loss))
 
 
+@pytest.mark.slow
 def test_bookkeeping_stays_flat_over_ever_new_shapes():
     model = GPT(layers=2, width=8, heads=1, dropout=0.0)
     shapes = [(batch, length) for batch in range(2, 12) for length in range(8, 58)]

@@ -11,6 +11,7 @@ import torch
 import transformers
 from engines import attach
 from hosts_loops import reset_accelerate
+from marks import slow
 from support import Counted, Measured, checkpointed, tokens
 
 import recomp_plugin
@@ -38,7 +39,7 @@ def as_lean_as_checkpointing(model, layers, loss):
             assert step.equals(plain) and step.peak <= 1.1 * full.peak
 
 
-@pytest.mark.parametrize("kind", ["nf4", "nested nf4", "int8"])
+@pytest.mark.parametrize("kind", ["nf4", "int8", *slow("nested nf4")])
 def test_quantised_lora(engine, kind, tmp_path):
     pytest.importorskip("bitsandbytes")
     llama().save_pretrained(tmp_path)

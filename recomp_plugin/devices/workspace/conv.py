@@ -7,7 +7,8 @@ kernel's phases, so their sum is over by at most the smaller of the first two.
 
 oneDNN does not publish its choice of kernel. The scratch terms were fitted to its allocations under
 AVX2 and AVX-512. They can fall short for unusual calls: a filter as large as its image, or several
-threads on one sample in half precision.
+threads on one sample in half precision. They follow the processor's own instructions, so they are
+also off where ``ONEDNN_MAX_CPU_ISA`` holds oneDNN to fewer.
 """
 
 from collections.abc import Sequence

@@ -74,6 +74,7 @@ def test_a_refusal_names_minimums_that_work(tmp_path):
         assert 0.9 * int(size) < max(peaks) <= int(size) < refusal.value.minimum_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("exact", "share"), [(True, 0.45), (False, 0.2)])
 def test_a_dry_run_plans_the_same_head(exact, share):
     model, _, loss = family("llama")
