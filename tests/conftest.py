@@ -7,6 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import engines
 import pytest
+from marks import slow
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,7 +18,7 @@ def native_engine_is_built():
     build.extension().result()
 
 
-@pytest.fixture(params=["native", pytest.param("python", marks=pytest.mark.slow)])
+@pytest.fixture(params=["native", *slow("python")])
 def engine(request):
     """Has ``engines.attach`` use each engine in turn, and checks afterwards that it ran."""
     with engines.using(request.param):

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 from accelerate.state import AcceleratorState, GradientState
+from marks import slow
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
-@pytest.fixture(params=["tiny", pytest.param("distilgpt2", marks=pytest.mark.slow)])
+@pytest.fixture(params=["tiny", *slow("distilgpt2")])
 def run(request, tmp_path, monkeypatch):
     arguments = ["--steps", "3", "--seq-len", "64"]
     if request.param == "tiny":

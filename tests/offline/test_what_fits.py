@@ -166,12 +166,7 @@ def test_shards_divide_static_state_and_add_buffers(ask):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        "--attention eager",
-        pytest.param("--policy none", marks=pytest.mark.slow),
-        pytest.param("--offload --no-exact", marks=pytest.mark.slow),
-    ],
+    "flags", ["--attention eager", *slow("--policy none", "--offload --no-exact")]
 )
 def test_the_longest_sequence_fits_and_a_longer_one_does_not(ask, flags):
     config = LLAMA | {"num_hidden_layers": 4, "vocab_size": 4000}
