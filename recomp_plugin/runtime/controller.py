@@ -78,8 +78,7 @@ class Controller:
         self._parallel = parallel
         self.updates = Updates(model, list_optimizers)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
-        self._surgery = Surgery()
-        self._surgery.watch(model)
+        self._surgery = Surgery(model)
         self._headroom = Headroom(self.notices)
         self.budget = Budget(options, self.statics, self._headroom)
         self.budget.holds_gradients = holds_gradients
@@ -117,7 +116,6 @@ class Controller:
     def close(self) -> None:
         self._parallel.close()
         self.updates.remove()
-        self._surgery.remove()
         self._release_overrides()
         self.reporter.on_step = self._link = None
 
@@ -134,7 +132,7 @@ class Controller:
         self.statics = Statics(self.model, self.updates.optimizers(), self._parallel)
         if self.statics.form != before:
             self._settled.clear()
-        self._surgery.watch(self.model)
+        self._surgery = Surgery(self.model)
         if self.statics.device is not self._meter.device:
             self._meter = Meter(self.statics.device)
             self.budget.measure_device(self.statics)
@@ -150,7 +148,7 @@ class Controller:
         """Start measuring. The step's plan comes later, from ``plan_step``."""
         if self.engines.is_building:
             self._change_engine()
-        if self._surgery.changed or self.statics.is_stale(self.updates.optimizers()):
+        if self._surgery.has_happened() or self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
         statics, meter, device = self.statics, self._meter, self.statics.device
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)

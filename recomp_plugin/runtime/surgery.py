@@ -1,30 +1,27 @@
-"""Notice that a part of the model has been replaced, at no cost to a step."""
+"""Notice that a part of the model has been added, removed or replaced.
+
+torch's global hook on new submodules would tell, but compiled graphs are guarded on the number of
+such hooks, so every handle that came or went would have other models compiled again.
+"""
 
 from __future__ import annotations
 
-import weakref
-from typing import Any
+from itertools import chain
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+
+from recomp_plugin._torch.modules import children_of
 
 
 class Surgery:
-    def __init__(self) -> None:
-        # The ids of the model's modules, and of those among them that have been given a child.
-        # The hook is global, so it holds only these, and keeps no forgotten model alive.
-        modules = self._modules = set[int]()
-        changed = self.changed = set[int]()
+    def __init__(self, model: nn.Module) -> None:
+        # These are held, so that no newcomer can be given the id of one.
+        self._modules = list(model.modules())
+        self._live_children = [children_of(module).values() for module in self._modules]
+        self._ids = self._list_ids()
 
-        def on_child(parent: nn.Module, *_: Any) -> None:
-            if id(parent) in modules:
-                changed.add(id(parent))
+    def has_happened(self) -> bool:
+        return self._list_ids() != self._ids
 
-        hook = register_module_module_registration_hook(on_child)
-        self.remove = weakref.finalize(self, hook.remove)
-
-    def watch(self, model: nn.Module) -> None:
-        """Call whenever the model has been looked at."""
-        self.changed.clear()
-        self._modules.clear()
-        self._modules.update(map(id, model.modules()))
+    def _list_ids(self) -> list[int]:
+        return list(map(id, chain.from_iterable(self._live_children)))

@@ -1,5 +1,6 @@
 """Compiled models, against the same model compiled without the plugin."""
 
+import gc
 import itertools
 
 import lightning
@@ -8,6 +9,7 @@ import torch
 import transformers
 from support import GPT, Measured, tokens
 from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.utils import guard_failures
 
 from recomp_plugin import BudgetError, RecomputeWarning, SelectiveRecompute, attach
 
@@ -47,7 +49,7 @@ def three_steps(model, loss, backend):
     """The last step; no graph may be compiled after the first."""
     first, graphs = Measured(model, loss), backend.graphs
     steps = [Measured(model, loss) for _ in range(2)]
-    assert backend.graphs == graphs > 0
+    assert backend.graphs == graphs > 0, list(guard_failures.values())
     steps[-1].peak = max(step.peak for step in (first, *steps))
     return steps[-1]
 
@@ -112,6 +114,25 @@ def test_a_llamas_peak_falls_with_its_budget(backend):
         torch.testing.assert_close(step.state, plain.state)
         peaks.append(step.peak)
     assert all(high > low for high, low in itertools.pairwise(peaks))
+
+
+def test_other_models_handles_come_and_go_without_a_compile():
+    # A slice builds a module during the forward, as transformers' models do.
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    backend, batch = Counting("eager"), torch.ones(4)
+    compiled = torch.compile(lambda x: layers[:1](x), backend=backend, fullgraph=True)
+
+    def graphs_after_a_call():
+        compiled(batch)
+        return backend.graphs
+
+    attach(GPT(layers=2, width=32))
+    assert graphs_after_a_call() == 1
+    gc.collect()
+    assert graphs_after_a_call() == 1
+    with attach(GPT(layers=2, width=32)), attach(GPT(layers=2, width=32)):
+        assert graphs_after_a_call() == 1
+    assert graphs_after_a_call() == 1
 
 
 def test_the_minimum_of_a_refusal_holds():

@@ -108,7 +108,9 @@ def test_layers_go_lean_as_soon_as_a_mask_picks_more_rows():
     assert steps[-1].peak > 0.8 * 17 * MIB
 
 
-def test_a_model_is_learnt_again_once_its_parts_have_been_replaced():
+# Libraries that convert a model often write the table of children themselves.
+@pytest.mark.parametrize("replace", [setattr, lambda m, name, new: m._modules.update({name: new})])
+def test_a_model_is_learnt_again_once_its_parts_have_been_replaced(replace):
     model = Net()
 
     def peak():
@@ -117,7 +119,8 @@ def test_a_model_is_learnt_again_once_its_parts_have_been_replaced():
     with attach(model, activation_budget=22 * MIB, cost="flops") as handle:
         assert [peak() for _ in range(2)][-1] > 19 * MIB
         for layer in model.layers:
-            layer.mlp[0], layer.mlp[2] = nn.Linear(64, 384), nn.Linear(384, 64)
+            replace(layer.mlp, "0", nn.Linear(64, 384))
+            replace(layer.mlp, "2", nn.Linear(384, 64))
         first, second = peak(), peak()
     assert first < 0.8 * second <= second <= handle.plan.activation_peak_bytes <= 22 * MIB
 
