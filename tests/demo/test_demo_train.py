@@ -152,6 +152,7 @@ def test_refusals_end_the_run_with_their_message(run, override, message):
         run(override)
 
 
+@pytest.mark.slow
 def test_a_refusal_on_the_command_line_is_one_line(tmp_path):
     done = command_line("data.path=nowhere.txt", cwd=tmp_path)
     assert done.returncode == 1

@@ -151,6 +151,7 @@ def test_blocks_are_counted_larger_than_their_tensors():
     assert [rounding(Accelerator, size) for size in (1, 512, MIB)] == [511, 0, 0]
 
 
+@pytest.mark.slow
 def test_plans_settle_on_an_allocator_whose_blocks_are_larger_throughout(card):
     model, batch = on_card(card)
     card.blocks, budget = 1.15, 50 * MIB

@@ -151,6 +151,7 @@ def test_processes_that_start_together_build_once(start, tmp_path):
     assert len((tmp_path / "runs").read_text().split()) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_orphan_and_blocks_nothing(start, tmp_path):
     process = start()
     wait_until(lambda: list(tmp_path.glob("cache/*/*/partial")))

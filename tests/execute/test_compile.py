@@ -135,6 +135,7 @@ def test_other_models_handles_come_and_go_without_a_compile():
     assert graphs_after_a_call() == 1
 
 
+@pytest.mark.slow
 def test_the_minimum_of_a_refusal_holds():
     with pytest.raises(BudgetError) as refusal:
         gpt_steps(whole, "aot_eager", activation_budget="50kB")
@@ -142,6 +143,7 @@ def test_the_minimum_of_a_refusal_holds():
     assert gpt_steps(whole, "aot_eager", activation_budget=minimum)[0].peak <= minimum
 
 
+@pytest.mark.slow
 def test_changing_lengths_do_not_compile_again_and_again():
     backend, model = Counting("eager"), GPT(layers=2, width=32)
     model = whole(model, backend)

@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import transformers
-from marks import slow
 from pytest import approx
 from support import GPT, Measured, tokens
 from test_cli_plan import GPT2, LLAMA, plan  # noqa: F401 (a fixture)
@@ -62,6 +61,7 @@ def ask(plan):  # noqa: F811
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "flags", "plain", "checkpointed"), H100)
 def test_an_h100s_peaks(ask, config, flags, plain, checkpointed):
     result = ask(config, f"{flags} --dtype bf16 --device cuda --policy full --json")
@@ -105,7 +105,8 @@ def test_a_forward_that_names_its_device():
     assert named.activation_peak_bytes == approx(usual.activation_peak_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize("policy", ["full", *slow("none")])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["full", "none"])
 @pytest.mark.parametrize("kind", ["lora", "lora in bf16", "nf4", "int8"])
 def test_adapters_against_real_runs(ask, tmp_path, kind, policy):
     config = LLAMA | {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 384}
@@ -165,9 +166,8 @@ def test_shards_divide_static_state_and_add_buffers(ask):
     assert four == {name: approx(size / 4, abs=1) for name, size in one.items()}
 
 
-@pytest.mark.parametrize(
-    "flags", ["--attention eager", *slow("--policy none", "--offload --no-exact")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--attention eager", "--policy none", "--offload --no-exact"])
 def test_the_longest_sequence_fits_and_a_longer_one_does_not(ask, flags):
     config = LLAMA | {"num_hidden_layers": 4, "vocab_size": 4000}
     flags += " --activation-budget 64MiB --device cuda --json"
@@ -197,6 +197,7 @@ def test_a_models_own_checkpointing_is_left_out(reentrant):
     assert model.model.layers[0]._gradient_checkpointing_func is function
 
 
+@pytest.mark.slow
 def test_remedies_keep_the_policy(ask):
     flags = "--seq 512 --batch 4 --policy none --memory 18MiB --json"
     remedies = [each for each in ask(LLAMA, flags)["remedies"] if each.startswith("--")]

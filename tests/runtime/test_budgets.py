@@ -76,6 +76,7 @@ def test_outstanding_forwards_share_one_budget():
     sweep(model, model.blocks, lambda: model(first, first) + model(second, second), (0, 0.5))
 
 
+@pytest.mark.slow
 def test_outstanding_forwards_of_changing_size_share_one_budget():
     model, largest = GPT(), tokens()
     budget = int(0.8 * Measured(model, lambda: model(largest, largest)).peak)
@@ -176,6 +177,7 @@ def train(accumulate=1, optimizer_class=torch.optim.AdamW, width=64, late=False,
     return allocator_peak(run), handles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("late", [False, True])
 def test_memory_budget_holds_over_whole_steps(accumulate, late):

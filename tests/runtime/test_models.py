@@ -3,7 +3,6 @@
 import pytest
 import torch
 from engines import attach
-from marks import slow
 from torch import nn
 
 from benchmarks.memory import allocator_peak
@@ -47,8 +46,9 @@ def apart(**options):
     return lambda *models: [attach(model, **options) for model in models]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [together, apart])
-@pytest.mark.parametrize("factor", [1.3, *slow(3)])
+@pytest.mark.parametrize("factor", [1.3, 3])
 def test_one_budget_holds_for_both(how, factor):
     plain, gradients, _ = train(lambda *_: None)
     budget = int(factor * max(train(how(policy="full"))[0]))

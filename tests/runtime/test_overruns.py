@@ -289,6 +289,7 @@ def chunked(hidden, head):
     return sum(parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, "60MB"])
 @pytest.mark.parametrize("clears", [False, True])
 @pytest.mark.parametrize("loss", ["inside", "outside", "in checkpointed chunks"])

@@ -94,6 +94,7 @@ def test_masks_are_narrowed_rather_than_drawn_again():
         assert "mask kept as" in str(handle.plan)
 
 
+@pytest.mark.slow
 def test_sqrt_beats_full_on_a_thin_deep_model():
     model, batch = GPT(layers=64, width=16, heads=1, dropout=0.0, fused=True), tokens(4, 64)
     plain = Measured(model, lambda: model(batch, batch))

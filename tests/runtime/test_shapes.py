@@ -22,6 +22,7 @@ def is_learning(handle):
     return handle.metrics["recompute/kept_mib"] * 2**20 != handle.plan.to_dict()["kept_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_one_budget_holds_over_random_shapes(fused):
     reference, model = (

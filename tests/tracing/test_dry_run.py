@@ -79,6 +79,7 @@ def test_a_padded_batch_under_autocast_with_a_loss_outside():
     assert plan.activation_peak_bytes == approx(allocator_peak(step), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_is_refused():
     model, budget = stack(), 6_000_000
     largest = plan_model(model, torch.randn(3, 48, 64), activation_budget=budget).largest_batches

@@ -212,6 +212,7 @@ def small_stack(layers):
     return nn.Sequential(*blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("is_learning", [False, True])
 def test_an_interrupt_at_any_call_leaves_training_able_to_go_on(is_learning):

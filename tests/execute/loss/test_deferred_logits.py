@@ -308,6 +308,7 @@ def read_at(when, read, options):
     return [*found, logits, *model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before the loss", "before backward", "after the update"])
 def test_any_read_gives_the_forwards_values(when):
     for name, read in READS.items():
