@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from recomp_plugin.errors import RecomputeWarning
 from recomp_plugin.parallel.agreement import is_rank_zero
@@ -29,7 +29,13 @@ def announce(report: Callable[[], str]) -> None:
             print(printable(report()), flush=True)
 
 
-def _beside_progress_bars() -> AbstractContextManager[object]:
+@contextmanager
+def _beside_progress_bars() -> Iterator[None]:
     """Clears tqdm's bars, and draws them again afterwards. Rich does that by itself."""
     module = sys.modules.get("tqdm")
-    return nullcontext() if module is None else module.tqdm.external_write_mode()
+    if module is None:
+        yield
+        return
+    # Left to take the lock, tqdm turns an interrupt that comes just then into a RuntimeError.
+    with module.tqdm.get_lock(), module.tqdm.external_write_mode(nolock=True):
+        yield

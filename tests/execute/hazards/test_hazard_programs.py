@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from recomp_plugin import BudgetError, ConfigError
+from recomp_plugin.runtime.notices import announce
 
 
 class Halved(Block):
@@ -236,6 +237,24 @@ def test_an_interrupt_at_any_call_leaves_training_able_to_go_on(is_learning):
     calls = interrupted(None)
     for at in range(0, calls, 1 + calls // 150):
         interrupted(at)
+
+
+def test_an_interrupt_beside_a_progress_bar_stays_an_interrupt(capsys, monkeypatch):
+    tqdm = pytest.importorskip("tqdm").tqdm
+    # An interrupt can leave tqdm's lock held, and other tests' threads need that one.
+    lock = copy.copy(tqdm.get_lock())
+    lock.locks = [threading.RLock()]
+    monkeypatch.setattr(tqdm, "_lock", lock)
+
+    def report():
+        announce(lambda: "the plan")
+
+    report()
+    for at in range(with_calls_counted(report)):
+        with_calls_counted(report, at)
+        capsys.readouterr()
+        report()
+        assert capsys.readouterr().out == "the plan\n"
 
 
 def test_attaching_takes_calls_in_proportion_to_the_layers():
