@@ -43,7 +43,6 @@ from recomp_plugin.runtime.overruns import Overruns
 from recomp_plugin.runtime.reporter import Reporter
 from recomp_plugin.runtime.statics import Statics
 from recomp_plugin.runtime.step import Equipment
-from recomp_plugin.runtime.surgery import Surgery
 from recomp_plugin.runtime.threads import Threads
 from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.usage import usage_of
@@ -78,7 +77,6 @@ class Controller:
         self._parallel = parallel
         self.updates = Updates(model, list_optimizers)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
-        self._surgery = Surgery(model)
         self._headroom = Headroom(self.notices)
         self.budget = Budget(options, self.statics, self._headroom)
         self.budget.holds_gradients = holds_gradients
@@ -132,7 +130,6 @@ class Controller:
         self.statics = Statics(self.model, self.updates.optimizers(), self._parallel)
         if self.statics.form != before:
             self._settled.clear()
-        self._surgery = Surgery(self.model)
         if self.statics.device is not self._meter.device:
             self._meter = Meter(self.statics.device)
             self.budget.measure_device(self.statics)
@@ -148,7 +145,7 @@ class Controller:
         """Start measuring. The step's plan comes later, from ``plan_step``."""
         if self.engines.is_building:
             self._change_engine()
-        if self._surgery.has_happened() or self.statics.is_stale(self.updates.optimizers()):
+        if self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
         statics, meter, device = self.statics, self._meter, self.statics.device
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)

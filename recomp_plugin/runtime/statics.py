@@ -18,6 +18,7 @@ from recomp_plugin.devices import device_for
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.runtime import optimizers as optimizer_memory
 from recomp_plugin.runtime.optimizers import bytes_on
+from recomp_plugin.runtime.surgery import Surgery
 from recomp_plugin.tape.storage import storage_of
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -56,6 +57,7 @@ class Statics:
         self._count = sum(parameter.numel() for parameter in self._parameters)
         self.form = self._form()
         self._stamp = stamp, parallel.stamp()
+        self._surgery = Surgery(model)
 
         self.weights = bytes_on(where, [*self._parameters, *model.buffers()])
         self.gradients = sum(self._gradient_sizes)
@@ -93,7 +95,8 @@ class Statics:
 
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (
-            list(map(weakref.ref, optimizers)) != self._given
+            self._surgery.has_happened()
+            or list(map(weakref.ref, optimizers)) != self._given
             or (_state_stamp(optimizers), self._parallel.stamp(at_step=True)) != self._stamp
             or self._form() != self.form
         )
