@@ -44,10 +44,8 @@ H100 = [
     pytest.param(
         MEDIUM, "--seq 1024 --batch 8 --mixed --attention eager", 42.44, 5.53, id="gpt2-medium"
     ),
-    pytest.param(LLAMA_8B, "--seq 4096", 30.51, 7.00, id="llama-8b", marks=pytest.mark.slow),
-    pytest.param(
-        LLAMA_8B, "--seq 4096 --lora 16", 32.49, 0.21 * 32.49, id="lora", marks=pytest.mark.slow
-    ),
+    pytest.param(LLAMA_8B, "--seq 4096", 30.51, 7.00, id="llama-8b"),
+    pytest.param(LLAMA_8B, "--seq 4096 --lora 16", 32.49, 0.21 * 32.49, id="lora"),
 ]
 
 
