@@ -1,14 +1,15 @@
 """What torch's allocator holds while a function runs, counted from zero at the call.
 
 On CPU this sums the profiler's memory events in time order, and repeats to the byte. Profilers do
-not nest, so `fn` must not start one. The CPU allocator reports only blocks that were allocated
-under a profiler: freeing any other tensor inside `fn` does not lower the count.
+not nest, so `fn` must not start one. Only blocks that `fn` allocated count there: freeing any other
+tensor inside `fn` does not lower the count.
 """
 
 import gc
 import os
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ def allocator_usage(fn: Callable[[], object], device: torch.device | str = "cpu"
 def _cpu_usage(fn: Callable[[], object]) -> Usage:
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {ProfilerActivity.CPU}
-    # A collection could free an earlier measurement's tensors, which would be subtracted.
+    # A collection comes at no fixed moment, so the figures would not repeat.
     collects = gc.isenabled()
     gc.disable()
     _prepare_profiler(config, activities)
@@ -63,20 +64,35 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
     _enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
     try:
         result = fn()
-        # The result is freed after the mark but under the profiler: the allocator remembers the
-        # size of a block freed unwatched, and later reports it for another at that address.
+        # The result is freed after the mark, but under the profiler, which then forgets its blocks.
         with torch.profiler.record_function(_END):
             del result
     finally:
         trace = _disable_profiler()
         if collects:
             gc.enable()
-    events: list[Any] = trace.events()
-    end = next(event.start_ns() for event in events if event.name() == _END)
-    events = [event for event in events if event.name() == "[memory]" and event.start_ns() < end]
-    events.sort(key=lambda event: event.start_ns())
-    levels = list(accumulate((event.nbytes() for event in events), initial=0))
-    return Usage(max(levels), levels[-1])
+    events = sorted(_flatten(trace.experimental_event_tree()), key=attrgetter("start_time_ns"))
+    live: dict[int, int] = {}
+    peak = held = 0
+    for event in takewhile(lambda event: event.name != _END, events):
+        if event.name != "[memory]":
+            continue
+        block = event.extra_fields
+        if block.alloc_size > 0:
+            live[block.ptr] = block.alloc_size
+            held += block.alloc_size
+            peak = max(peak, held)
+        else:
+            # The allocator remembers the size of a block that was freed unwatched, and reports it
+            # for a later one at that address. So the size that it gives for a release is not used.
+            held -= live.pop(block.ptr, 0)
+    return Usage(peak, held)
+
+
+def _flatten(events: Sequence[Any]) -> Iterator[Any]:
+    for event in events:
+        yield event
+        yield from _flatten(event.children)
 
 
 def _cuda_usage(fn: Callable[[], object], device: torch.device) -> Usage:

@@ -47,6 +47,20 @@ def test_a_failure_leaves_no_profiler_running():
     assert allocator_peak(lambda: torch.empty(10)) == 40
 
 
+def test_only_what_the_call_allocated_counts_when_freed():
+    """The allocator keeps a measured block's size by its address, even once it is freed."""
+    kept = []
+    allocator_held(lambda: kept.extend(torch.empty(1000) for _ in range(200)))
+    del kept[1:]
+    kept.extend(torch.empty(1000) for _ in range(200))
+
+    def work():
+        kept.clear()
+        return torch.empty(10)
+
+    assert allocator_held(work) == 40
+
+
 @pytest.mark.parametrize("name", ["gpt2-eager", "llama-flash", "bert", "large-vocab", "host-bound"])
 def test_workloads_are_seeded_and_resizable(name):
     def run():
