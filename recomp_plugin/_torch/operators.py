@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,6 +42,15 @@ HAS_AVX2 = torch.cpu._is_avx2_supported()
 HAS_AVX512 = torch.cpu._is_avx512_supported()
 HAS_AVX512_BF16 = torch.cpu._is_avx512_bf16_supported()
 HAS_AMX = torch.cpu._is_amx_tile_supported()
+
+
+@cache
+def multiplies_in_tiles(dtype: torch.dtype) -> bool:
+    """Whether oneDNN can use AMX for this type. The system must allow it too, and may refuse."""
+    is_known = dtype is torch.bfloat16 or (
+        dtype is torch.float16 and torch.cpu._is_amx_fp16_supported()
+    )
+    return is_known and HAS_AMX and torch.cpu._init_amx()
 
 
 def onednn_half_types() -> dict[torch.dtype, bool]:

@@ -12,141 +12,26 @@ also off where ``ONEDNN_MAX_CPU_ISA`` holds oneDNN to fewer.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from recomp_plugin._torch.operators import (
-    HAS_AVX2,
-    HAS_AVX512,
-    conv_memory_format,
-    select_conv_backend,
-)
+from recomp_plugin.devices.workspace import conv_amx
+from recomp_plugin.devices.workspace.conv_call import BLOCK, IS_AVX2, WIDEST, Convolution
 from recomp_plugin.devices.workspace.matmul import round_up, size
-
-_AVX2 = HAS_AVX2 and not HAS_AVX512
-_BLOCK = 8 if _AVX2 else 16  # a vector's width in floats
-_WIDEST = 7 if _AVX2 else 14  # filter for which the weight's gradient surely has a direct kernel
-
-
-@dataclass
-class _Convolution:
-    """One call, seen from forward: `result` has the shape of the output."""
-
-    source: Tensor
-    weight: Tensor
-    result: Tensor
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    transposed: bool
-    output_padding: Sequence[int]
-    groups: int
-
-    def __post_init__(self) -> None:
-        source, weight = self.source, self.weight
-        settings = [self.stride, self.padding, self.dilation, self.output_padding]
-        if source.dim() == 3:
-            # Asked about one dimension, torch would make the input contiguous to answer.
-            source, weight = source.unsqueeze(2), weight.unsqueeze(2)
-            settings = [[unit, *rest] for unit, rest in zip((1, 0, 1, 0), settings, strict=True)]
-        stride, padding, dilation, output_padding = settings
-        backend = select_conv_backend(
-            source, weight, None, stride, padding, dilation, self.transposed, output_padding,
-            self.groups,
-        )  # fmt: skip
-        layout = conv_memory_format(source, weight, backend)
-        self.layout = torch.contiguous_format if self.source.dim() == 3 else layout
-        self.channels_last = self.layout != torch.contiguous_format
-        self.onednn = not backend.name.startswith(("Slow", "Nnpack", "Winograd"))
-        self.taps = prod(weight.shape[2:])
-        self.strided = any(step > 1 for step in stride)
-        self.half = source.element_size() == 2
-        self.threads = torch.get_num_threads()
-        self.dilated = any(step > 1 for step in dilation)
-        self.depthwise = self.groups > 1 and self.groups == source.size(1) == self.result.size(1)
-        # An image's few channels are read as they lie.
-        self.first = source.size(1) <= 3 and self.groups == 1 and not self.transposed
-
-    def copy(self, tensor: Tensor) -> int:
-        return 0 if tensor.is_contiguous(memory_format=self.layout) else size(tensor)
-
-    def blocked(self, tensor: Tensor) -> int:
-        """An activation in oneDNN's layout; channels-last ones are used as they are."""
-        return 0 if self.channels_last else tensor.size(0) * self.sample(tensor)
-
-    def sample(self, tensor: Tensor, groups: int = 1) -> int:
-        """One sample, with the channels of each of `groups` padded."""
-        channels = groups * round_up(tensor.size(1) // groups, _BLOCK)
-        return channels * prod(tensor.shape[2:]) * tensor.element_size()
-
-    def blocked_weight(self, *, depthwise: bool, wide: bool, first: bool = False) -> int:
-        """The repacked weight. `wide` kernels take three or four vectors of channels at a time."""
-        outer, inner = (
-            max(round_up(count, 48), round_up(count, 64))
-            if wide and count > 32
-            else round_up(count, _BLOCK)
-            for count in (self.weight.size(0) // self.groups, self.weight.size(1))
-        )
-        channels = self.groups * outer * (4 if first else inner)
-        if depthwise:
-            channels = round_up(self.groups, _BLOCK)
-        return channels * self.taps * self.weight.element_size()
-
-    def columns(self) -> int:
-        """One sample of one group, unfolded."""
-        plain = not (self.strided or self.dilated or self.transposed or any(self.padding))
-        if self.taps == 1 and plain:
-            return 0
-        positions = prod((self.source if self.transposed else self.result).shape[2:])
-        return self.weight.size(1) * self.taps * positions * self.source.element_size()
-
-    def may_unfold(self, *, for_weight: bool) -> bool:
-        """Whether oneDNN may have no direct kernel, and unfold a sample in each thread."""
-        if for_weight and self.weight.size(-1) > _WIDEST:
-            return True
-        if _AVX2 and for_weight and self.taps > 1:
-            sides = zip(self.source.shape[2:], self.weight.shape[2:], strict=True)
-            if self.source.dim() == 5 or any(side < width for side, width in sides):
-                return True
-        if self.groups == 1:
-            return self.dilated and (for_weight or self.transposed)
-        if self.dilated or self.transposed:
-            return True
-        if self.depthwise:
-            return for_weight and (self.weight.size(-1) > 3 or self.source.dim() == 5)
-        ragged = self.weight.size(1) % 8 or self.weight.size(0) // self.groups % 8
-        return bool(ragged) or (for_weight and (self.weight.size(-1) > 7 or self.source.dim() == 5))
-
-    def scratch(self, *, scatters: bool, for_weight: bool = False) -> int:
-        """The threads' buffers. A pass `scatters` if it computes the unstrided side."""
-        small, large = (self.source, self.result) if self.transposed else (self.result, self.source)
-        each = 16384 if self.channels_last or self.transposed else 256
-        if for_weight and self.groups == 1 and self.threads > 1:
-            each += 8192  # barriers for summing across threads
-        if scatters and self.strided:  # works from a padded copy of the strided side
-            each = 65536 + self.sample(small) * 9 // 8
-            if large.dim() == 3:  # and of a whole row of the other, which is all of it
-                each += self.sample(large)
-        if self.taps == 1 and self.strided:  # gathers the positions that it reads
-            each += self.sample(large) // prod(large.shape[2:]) * prod(small.shape[2:])
-        if self.may_unfold(for_weight=for_weight):
-            each += self.columns() + (4 * size(self.weight) if for_weight else 0)
-        return self.threads * each + 8 * round_up(self.result.size(1), _BLOCK)
 
 
 def forward(args: Sequence[Any], out: Tensor) -> list[int]:
     if not out.numel() or not args[0].numel():
         return [0, 0, 0]
-    conv = _Convolution(args[0], args[1], out, *args[3:9])
+    conv = Convolution(args[0], args[1], out, *args[3:9])
     source, weight = conv.source, conv.weight
     if not conv.onednn:
         # Groups are cut apart, convolved one by one, and joined.
         pieces = size(source) + size(out) if conv.groups > 1 else 0
         return [conv.copy(source) + pieces + source.size(0) * conv.columns(), conv.copy(weight), 0]
+    if conv_amx.applies(conv):
+        return conv_amx.forward(conv)
     result = conv.blocked(out)
     first = conv.first and conv.taps > 1
     reading = 0 if conv.channels_last or first else conv.blocked(source) + result - size(out)
@@ -171,7 +56,7 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
     gradient, source, weight = args[:3]
     if not gradient.numel() or not source.numel():
         return [0, 0, 0]
-    conv = _Convolution(source, weight, gradient, *args[4:10])
+    conv = Convolution(source, weight, gradient, *args[4:10])
     for_source, for_weight = args[10][0], any(args[10][1:])  # one kernel does weight and bias
     copies = conv.copy(source) + conv.copy(gradient)
     if not conv.onednn:
@@ -182,6 +67,8 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
         if conv.half and args[10][2]:  # the bias's gradient is summed in single precision
             columns = max(columns, 2 * size(gradient) + 4 * gradient.size(1))
         return [copies + pieces + columns, conv.copy(weight) + (size(weight) if pieces else 0), 0]
+    if conv_amx.applies(conv):
+        return conv_amx.backward(conv, for_source=for_source, for_weight=for_weight)
     first = conv.first and conv.taps > 1 and not for_source and not conv.dilated
     if first and conv.threads == 1 and not (conv.half or conv.channels_last):
         return _first_layer(conv)
@@ -196,7 +83,7 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
     packed = conv.blocked_weight(depthwise=depthwise, wide=wide, first=first)
     weights = packed + (size(weight) if conv.channels_last else 0)
     if conv.half and depthwise and conv.strided and for_source:
-        weights = max(weights, 2 * _BLOCK * packed)  # no depthwise kernel: channels are padded
+        weights = max(weights, 2 * BLOCK * packed)  # no depthwise kernel: channels are padded
     scratch = conv.scratch(scatters=for_source and not conv.transposed, for_weight=for_weight)
     if for_weight:
         # Threads that share out the batch each sum their own gradient, in single precision.
@@ -205,7 +92,7 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
         others = conv.threads - 1
         affordable = others * (size(source) + size(gradient)) // (packed * (1 if conv.half else 2))
         scratch += sums * min(others, affordable)
-        if _AVX2 and others and conv.taps == 1:  # this kernel weighs nothing, but sums in pieces
+        if IS_AVX2 and others and conv.taps == 1:  # this kernel weighs nothing, but sums in pieces
             scratch += conv.threads * min(sums, 1 << 20)
         if conv.half:
             weights = max(weights, packed + sums - size(weight))
@@ -222,19 +109,19 @@ def backward(args: Sequence[Any], out: Any) -> list[int]:
         # peak by so much that it stays so at larger shapes, the others need not be counted.
         last = conv.blocked_weight(depthwise=depthwise, wide=False, first=first)
         if last >= 3 * (activations + scratch + packed - size(weight)):
-            activations, weights, scratch = 0, last, 8 * round_up(gradient.size(1), _BLOCK)
+            activations, weights, scratch = 0, last, 8 * round_up(gradient.size(1), BLOCK)
     return [copies + activations, conv.copy(weight) + weights, scratch]
 
 
-def _first_layer(conv: _Convolution) -> list[int]:
+def _first_layer(conv: Convolution) -> list[int]:
     """The weight's gradient alone, for an image of few channels: a stem or a patch embedding."""
     source, weight, gradient = conv.source, conv.weight, conv.result
     # Under AVX2 only three channels are read as they lie, and a padded volume never is.
-    pads = _AVX2 and (source.size(1) < 3 or (source.dim() == 5 and any(conv.padding)))
+    pads = IS_AVX2 and (source.size(1) < 3 or (source.dim() == 5 and any(conv.padding)))
     activations = conv.blocked(gradient) + conv.blocked(source) * pads
     weights = conv.blocked_weight(depthwise=False, wide=False, first=not pads)
     sides = zip(source.shape[2:], weight.shape[2:], strict=True)
-    if weight.size(-1) > _WIDEST or (_AVX2 and any(side < width for side, width in sides)):
+    if weight.size(-1) > WIDEST or (IS_AVX2 and any(side < width for side, width in sides)):
         # Or else it unfolds the image, one plane of a volume at a time.
         planes = gradient.size(2) if source.dim() == 5 else 1
         activations = max(activations, conv.columns() // planes)

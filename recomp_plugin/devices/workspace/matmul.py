@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.operators import HAS_AMX, HAS_AVX512_BF16, onednn_half_types
+from recomp_plugin._torch.operators import (
+    HAS_AMX,
+    HAS_AVX512_BF16,
+    multiplies_in_tiles,
+    onednn_half_types,
+)
 
 # Half-precision products go to oneDNN where the processor can run them. Single precision goes to
 # BLAS, whose buffers bypass torch's allocator.
 _ONEDNN_TYPES = onednn_half_types()
 _EMULATED_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and not HAS_AVX512_BF16
+_AMX_CACHE = 3 << 19  # three quarters of a core's second-level cache
 
 
 def size(tensor: Tensor) -> int:
@@ -31,9 +37,12 @@ def product(args: Sequence[Any], out: Tensor) -> list[int]:
         # BLAS takes one matrix of a batch at a time.
         return [_blas_copy(left), _blas_copy(right), 0, 0]
     copies = [0 if _is_dense(factor) else size(factor) for factor in (left, right)]
+    threads = torch.get_num_threads()
+    if multiplies_in_tiles(left.dtype):
+        transposed = left.stride(-1) != 1 and not copies[0]
+        return [*copies, *_amx_buffers(rows, depth, columns, threads, transposed=transposed)]
     # Rows that lie a large power of two apart would fight over the cache, so they are copied too.
     repacked = left.stride(-1) != 1 or left.stride(-2) % 4096 == 0
-    threads = torch.get_num_threads()
     if left.dim() == 2 and left.stride(-1) != 1 and columns < 64 * threads:
         # With too few columns to go round, threads share out the rows that they repack.
         rows = min(rows, max(64, round_up(rows, threads) // threads))
@@ -73,6 +82,49 @@ def _tiles(rows: int, depth: int, columns: int, *, repacked: bool) -> int:
     if repacked:  # beyond one block of depth, two are held, both padded in full
         left = 2 * rows * (depth + 32) if depth <= 512 else 4608 * rows + 65536
     return left + 2 * depth * columns + 4 * rows * columns + 6144
+
+
+def _amx_buffers(
+    rows: int, depth: int, columns: int, threads: int, *, transposed: bool
+) -> tuple[int, int]:
+    """With AMX: the threads' repacked factors, and their partial sums in single precision.
+
+    oneDNN picks its blocks by a cost model, so these are the most that it may take.
+    """
+    shape = rows, depth, columns
+    ways = [_amx_strips(*shape, threads) if transposed else _amx_panels(*shape, threads)]
+    if min(rows, columns) == 1 or depth <= 2:  # strides do not tell which way such a factor lies
+        ways = [_amx_strips(*shape, threads), _amx_panels(*shape, threads)]
+    packed, sums = (max(sizes) for sizes in zip(*ways, strict=True))
+    return threads * (packed + 6144), sums
+
+
+def _amx_panels(rows: int, depth: int, columns: int, threads: int) -> tuple[int, int]:
+    """The left factor is read in place, against as much of the right as fits the cache."""
+    padded, wide = round_up(depth, 32), 32 if 16 <= columns <= 32 else round_up(columns, 64)
+    least = 2 * padded * min(wide, 64) if min(rows, columns) <= 32 else 0
+    packed = max(least, min(2 * padded * wide, _AMX_CACHE))
+    if depth % 32 or depth % 4096 == 0:  # a strip of the left is copied all the same
+        packed += 64 * min(padded + 32, 4096)
+    if depth <= (448 if threads == 1 else 255):  # is summed in one go
+        return packed, 0
+    is_whole = threads == 1 and 4 * (padded + 128) * (wide + 32) < _AMX_CACHE
+    return packed, threads * 4 * round_up(rows, 32) * (32 if is_whole else min(wide, 1024))
+
+
+def _amx_strips(rows: int, depth: int, columns: int, threads: int) -> tuple[int, int]:
+    """The left factor is transposed in strips, against 64 columns of the right."""
+    strip = min(round_up(rows, 16 if rows <= 32 else 64), 256)
+    padded = round_up(depth, 32 if depth <= 1024 else 512)
+    most = _AMX_CACHE + (192 * padded if min(rows, columns) <= 32 else 0)
+    packed = min(2 * (padded + 64) * (strip + 64) * 17 // 16, most)
+    if depth <= 1024:
+        return packed, threads * 4 * strip * 64
+    wide = round_up(columns, 64)
+    sums = strip * min(wide, 256)
+    if threads >= 16:  # they may share out the depth, if the result is too small to go round
+        sums += min(rows * wide, 1 << 20)
+    return packed, threads * 4 * sums
 
 
 def _attention_block(query: Tensor, key: Tensor) -> tuple[int, int]:
