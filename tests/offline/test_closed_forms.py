@@ -12,6 +12,7 @@ from pytest import approx
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.memory import allocator_held
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.offline import closed_forms as forms
 from recomp_plugin.offline.closed_forms import Transformer
@@ -278,12 +279,8 @@ def test_a_real_stack_holds_and_computes_what_the_forms_say(dtype, size):
         stack(x).sum().backward()
     assert counter.get_total_flops() == model.step_flops
 
-    with torch.profiler.profile(profile_memory=True) as profile:
-        # The output is held in place of the input, which was allocated earlier.
-        output = stack(x)
-    events = profile.profiler.kineto_results.events()
-    held = sum(event.nbytes() for event in events if event.name() == "[memory]")
-    assert output.requires_grad
+    # The output is held in place of the input, which was allocated earlier.
+    held = allocator_held(lambda: stack(x))
     assert held == approx(forms.plain(model).kept_bytes, rel=0.01)
 
 

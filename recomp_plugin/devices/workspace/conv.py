@@ -6,9 +6,9 @@ three terms: activation-sized, weight-sized, and the threads' scratch. Each is t
 kernel's phases, so their sum is over by at most the smaller of the first two.
 
 oneDNN does not publish its choice of kernel. The scratch terms were fitted to its allocations under
-AVX2 and AVX-512. They can fall short for unusual calls: a filter as large as its image, or several
-threads on one sample in half precision. They follow the processor's own instructions, so they are
-also off where ``ONEDNN_MAX_CPU_ISA`` holds oneDNN to fewer.
+AVX2 and AVX-512; `conv_amx` has those for AMX. They can fall short for unusual calls: a filter as
+large as its image, or several threads on one sample in half precision. They follow the processor's
+own instructions, so they are also off where ``ONEDNN_MAX_CPU_ISA`` holds oneDNN to fewer.
 """
 
 from collections.abc import Sequence

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from recomp_plugin._torch.operators import (
-    HAS_AMX,
     HAS_AVX512_BF16,
     multiplies_in_tiles,
     onednn_half_types,
@@ -108,8 +107,10 @@ def _amx_panels(rows: int, depth: int, columns: int, threads: int) -> tuple[int,
         packed += 64 * min(padded + 32, 4096)
     if depth <= (448 if threads == 1 else 255):  # is summed in one go
         return packed, 0
-    is_whole = threads == 1 and 4 * (padded + 128) * (wide + 32) < _AMX_CACHE
-    return packed, threads * 4 * round_up(rows, 32) * (32 if is_whole else min(wide, 1024))
+    if threads == 1 and 4 * (padded + 128) * (wide + 32) < _AMX_CACHE:
+        # All of the right fits. Only a walk along its columns, 32 at a time, has partial sums.
+        return packed, 0 if rows >= columns >= 32 else 4 * round_up(rows, 32) * 32
+    return packed, threads * 4 * round_up(rows, 32) * min(wide, 1024)
 
 
 def _amx_strips(rows: int, depth: int, columns: int, threads: int) -> tuple[int, int]:
@@ -142,7 +143,7 @@ def attention(args: Sequence[Any], out: Any) -> list[int]:
     packed = 0
     if query.element_size() == 2:
         block += 2 * queries * keys
-        if HAS_AMX:  # its tiles need keys and values repacked, for every query head
+        if multiplies_in_tiles(query.dtype):  # keys and values are repacked for every query head
             packed = (size(key) + size(value)) * (query.size(1) // key.size(1))
             block += 2 * (queries + 2 * keys) * query.size(-1)
     return [torch.get_num_threads() * block * max(1, query.element_size() // 4), packed]
@@ -157,10 +158,14 @@ def attention_backward(args: Sequence[Any], out: Any) -> list[int]:
         block += 4 * queries * keys
     if _uses_onednn(query):
         width = query.size(-1)
+        products = (keys, queries, width), (queries, keys, width), (queries, width, keys)
         block += max(
-            _tiles(keys, queries, width, repacked=True),
-            _tiles(queries, keys, width, repacked=False),
-            _tiles(queries, width, keys, repacked=False),
+            *(
+                sum(_amx_buffers(*shape, 1, transposed=index == 0))
+                if multiplies_in_tiles(query.dtype)
+                else _tiles(*shape, repacked=index == 0)
+                for index, shape in enumerate(products)
+            ),
             4 * max(keys, queries) * max(width, queries) if _EMULATED_BF16 else 0,
         )
     copy = 0 if gradient.transpose(1, 2).is_contiguous() else size(gradient)
