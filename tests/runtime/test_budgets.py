@@ -137,7 +137,7 @@ def test_fused_attention_is_the_last_resort():
         lowest = Measured(model, lambda: model(batch, batch)).peak
     replays = []
     for factor in (1.02, 1.35):
-        with attach(model, activation_budget=int(factor * lowest)):
+        with attach(model, activation_budget=int(factor * lowest), cost="flops"):
             model(batch, batch).backward()
             replays.append(count_in_step(lambda: model(batch, batch), "flash") - 6)
     assert replays[0] > 0
