@@ -10,14 +10,6 @@ from recomp_plugin.devices.workspace import conv_amx, matmul
 from recomp_plugin.devices.workspace.conv_call import Convolution
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def half(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
 

@@ -65,14 +65,9 @@ def backward(conv: Convolution, *, for_source: bool, for_weight: bool) -> list[i
     return [activations, conv.copy(conv.weight) + weights, scratch]
 
 
-def _sides(conv: Convolution) -> tuple[Tensor, Tensor]:
-    """The activation that the filter slides over, and the one with a position for each stop."""
-    return (conv.result, conv.source) if conv.transposed else (conv.source, conv.result)
-
-
 def _axes(conv: Convolution) -> list[_Axis]:
     """Depth, height and width."""
-    shapes = [tensor.shape[2:] for tensor in (*_sides(conv), conv.weight)]
+    shapes = [tensor.shape[2:] for tensor in (*conv.sides, conv.weight)]
     count = len(shapes[0])
     settings = [
         list(values) * (count // len(values))  # one value stands for every axis
@@ -99,7 +94,7 @@ def _position(conv: Convolution, tensor: Tensor) -> int:
 
 def _to_small(conv: Convolution) -> int:
     """The scratch of a pass that slides the filter."""
-    large, axes = _sides(conv)[0], _axes(conv)
+    large, axes = conv.sides[0], _axes(conv)
     each, shared = _rows(conv, large, axes, _POSITIONS), 0
     if _channels(conv, large) <= _TILE // 2 and conv.taps > 1:
         shared = _packed(conv)  # its taps are laid side by side, to fill tiles
@@ -120,7 +115,7 @@ def _stacks_rows(conv: Convolution, large: Tensor, axes: list[_Axis]) -> bool:
 
 def _to_large(conv: Convolution) -> int:
     """The scratch of a pass that spreads each position over the filter's reach."""
-    (large, small), axes = _sides(conv), _axes(conv)
+    (large, small), axes = conv.sides, _axes(conv)
     if conv.strided:  # works from a padded sample, and gathers a row of the result
         padded = prod(axis.small + 2 * ceil(axis.reach / axis.stride) for axis in axes)
         each = 2 * padded * conv.groups * round_up(_channels(conv, small), _TILE) + _EACH
@@ -156,7 +151,7 @@ def _tables(conv: Convolution, read: Tensor) -> int:
 
 def _for_weight(conv: Convolution, *, sums: int) -> int:
     """Teams of threads share out the batch's rows. Each has transposed copies and its own sums."""
-    (large, small), axes = _sides(conv), _axes(conv)
+    (large, small), axes = conv.sides, _axes(conv)
     depth, height, width = axes
     columns = round_up(width.large + 2 * width.padding, _TILE * width.stride)
     stops = round_up(width.small, 2 if width.small <= _TILE else _TILE)

@@ -59,6 +59,11 @@ class Convolution:
         # An image's few channels are read as they lie.
         self.first = source.size(1) <= 3 and self.groups == 1 and not self.transposed
 
+    @property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The activation that the filter slides over, and the one with a position for each stop."""
+        return (self.result, self.source) if self.transposed else (self.source, self.result)
+
     def copy(self, tensor: Tensor) -> int:
         return 0 if tensor.is_contiguous(memory_format=self.layout) else size(tensor)
 
@@ -89,7 +94,7 @@ class Convolution:
         plain = not (self.strided or self.dilated or self.transposed or any(self.padding))
         if self.taps == 1 and plain:
             return 0
-        positions = prod((self.source if self.transposed else self.result).shape[2:])
+        positions = prod(self.sides[1].shape[2:])
         return self.weight.size(1) * self.taps * positions * self.source.element_size()
 
     def may_unfold(self, *, for_weight: bool) -> bool:
@@ -111,7 +116,7 @@ class Convolution:
 
     def scratch(self, *, scatters: bool, for_weight: bool = False) -> int:
         """The threads' buffers. A pass `scatters` if it computes the unstrided side."""
-        small, large = (self.source, self.result) if self.transposed else (self.result, self.source)
+        large, small = self.sides
         each = 16384 if self.channels_last or self.transposed else 256
         if for_weight and self.groups == 1 and self.threads > 1:
             each += 8192  # barriers for summing across threads

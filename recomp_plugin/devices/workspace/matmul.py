@@ -90,11 +90,11 @@ def _amx_buffers(
 
     oneDNN picks its blocks by a cost model, so these are the most that it may take.
     """
-    shape = rows, depth, columns
-    ways = [_amx_strips(*shape, threads) if transposed else _amx_panels(*shape, threads)]
+    shape = rows, depth, columns, threads
     if min(rows, columns) == 1 or depth <= 2:  # strides do not tell which way such a factor lies
-        ways = [_amx_strips(*shape, threads), _amx_panels(*shape, threads)]
-    packed, sums = (max(sizes) for sizes in zip(*ways, strict=True))
+        packed, sums = map(max, _amx_strips(*shape), _amx_panels(*shape))
+    else:
+        packed, sums = _amx_strips(*shape) if transposed else _amx_panels(*shape)
     return threads * (packed + 6144), sums
 
 
@@ -128,6 +128,15 @@ def _amx_strips(rows: int, depth: int, columns: int, threads: int) -> tuple[int,
     return packed, threads * 4 * sums
 
 
+def _one_thread(
+    dtype: torch.dtype, rows: int, depth: int, columns: int, *, transposed: bool
+) -> int:
+    """The buffers of a product that a thread of a fused kernel computes alone."""
+    if multiplies_in_tiles(dtype):
+        return sum(_amx_buffers(rows, depth, columns, 1, transposed=transposed))
+    return _tiles(rows, depth, columns, repacked=transposed)
+
+
 def _attention_block(query: Tensor, key: Tensor) -> tuple[int, int]:
     """How many queries and keys the fused kernel takes at a time."""
     queries = query.size(-2)
@@ -158,14 +167,10 @@ def attention_backward(args: Sequence[Any], out: Any) -> list[int]:
         block += 4 * queries * keys
     if _uses_onednn(query):
         width = query.size(-1)
-        products = (keys, queries, width), (queries, keys, width), (queries, width, keys)
         block += max(
-            *(
-                sum(_amx_buffers(*shape, 1, transposed=index == 0))
-                if multiplies_in_tiles(query.dtype)
-                else _tiles(*shape, repacked=index == 0)
-                for index, shape in enumerate(products)
-            ),
+            _one_thread(query.dtype, keys, queries, width, transposed=True),
+            _one_thread(query.dtype, queries, keys, width, transposed=False),
+            _one_thread(query.dtype, queries, width, keys, transposed=False),
             4 * max(keys, queries) * max(width, queries) if _EMULATED_BF16 else 0,
         )
     copy = 0 if gradient.transpose(1, 2).is_contiguous() else size(gradient)
