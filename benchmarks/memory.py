@@ -7,9 +7,7 @@ tensor inside `fn` does not lower the count.
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
-from operator import attrgetter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +20,6 @@ from torch._C._profiler import ProfilerActivity, RecordScope
 
 # Otherwise the profiler prints two lines for every measurement.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-
-_END = "end of measurement"
 
 
 class Usage(NamedTuple):
@@ -64,20 +60,14 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
     _enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
     try:
         result = fn()
-        # The result is freed after the mark, but under the profiler, which then forgets its blocks.
-        with torch.profiler.record_function(_END):
-            del result
     finally:
         trace = _disable_profiler()
         if collects:
             gc.enable()
-    events = sorted(_flatten(trace.experimental_event_tree()), key=attrgetter("start_time_ns"))
+    del result  # only now, so that what it keeps alive counts as held
     live: dict[int, int] = {}
     peak = held = 0
-    for event in takewhile(lambda event: event.name != _END, events):
-        if event.name != "[memory]":
-            continue
-        block = event.extra_fields
+    for block in memory_events(trace):
         if block.alloc_size > 0:
             live[block.ptr] = block.alloc_size
             held += block.alloc_size
@@ -89,10 +79,13 @@ def _cpu_usage(fn: Callable[[], object]) -> Usage:
     return Usage(peak, held)
 
 
-def _flatten(events: Sequence[Any]) -> Iterator[Any]:
+def memory_events(trace: Any) -> list[Any]:
+    """The allocations and releases in a profiler's trace, in time order."""
+    events = list(trace.experimental_event_tree())
     for event in events:
-        yield event
-        yield from _flatten(event.children)
+        events.extend(event.children)
+    events.sort(key=lambda event: event.start_time_ns)
+    return [event.extra_fields for event in events if event.name == "[memory]"]
 
 
 def _cuda_usage(fn: Callable[[], object], device: torch.device) -> Usage:

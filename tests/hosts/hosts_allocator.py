@@ -13,6 +13,8 @@ import torch
 from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 from torch._C._profiler import ProfilerActivity, RecordScope
 
+from benchmarks.memory import memory_events
+
 
 def count_every_thread():
     """Call once, before the first tensor is made."""
@@ -32,11 +34,6 @@ def measured(run, *args, **kwargs):
         result = run(*args, **kwargs)
     finally:
         trace = _disable_profiler()
-    nodes, events = list(trace.experimental_event_tree()), []
-    for node in nodes:
-        nodes.extend(node.children)
-        if node.name == "[memory]":
-            fields = node.extra_fields
-            events.append((node.start_time_ns, fields.total_allocated, fields.alloc_size))
-    _, total, size = min(events)
-    return result, max(level for _, level, _ in events) - (total - size)
+    events = memory_events(trace)
+    before = events[0].total_allocated - events[0].alloc_size
+    return result, max(event.total_allocated for event in events) - before

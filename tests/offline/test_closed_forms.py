@@ -280,7 +280,9 @@ def test_a_real_stack_holds_and_computes_what_the_forms_say(dtype, size):
     assert counter.get_total_flops() == model.step_flops
 
     # The output is held in place of the input, which was allocated earlier.
-    held = allocator_held(lambda: stack(x))
+    outputs = []
+    held = allocator_held(lambda: outputs.append(stack(x)))
+    assert outputs[0].requires_grad
     assert held == approx(forms.plain(model).kept_bytes, rel=0.01)
 
 

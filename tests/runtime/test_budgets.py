@@ -1,6 +1,5 @@
 """Budgets hold against the allocator, or are refused with one that does."""
 
-import gc
 import pickle
 import statistics
 import subprocess
@@ -156,7 +155,6 @@ def test_flops_give_the_same_plan_on_every_run():
 
 def train(accumulate=1, optimizer_class=torch.optim.AdamW, width=64, late=False, **options):
     """The peak of a whole run, from before the weights exist. ``late`` clears as Lightning does."""
-    gc.collect()  # An earlier run's tensors must not be freed, and subtracted, during this one.
     handles = []
 
     def run():
