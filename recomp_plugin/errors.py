@@ -68,6 +68,15 @@ def replay_differs(layer: str, operator: str) -> RebuildError:
     )
 
 
+def engine_changed(layer: str) -> str:
+    """The message of an out-of-memory error."""
+    return (
+        f"CUDA out of memory: a convolution of layer '{layer}' found no room for its workspace as "
+        "it was run again in backward, and cuDNN fell back on an engine that may round otherwise. "
+        "Set a lower memory_budget, or use a smaller batch."
+    )
+
+
 def logits_gone() -> RebuildError:
     return RebuildError(
         "These logits are not in memory, and the output projection's weight or input has changed "

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ current_pass: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
+# The Python function that a pass runs beneath, on the thread that asked for it.
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+
 innermost_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
@@ -37,6 +41,17 @@ def takes_context(function: Any) -> bool:
 def graph_is_retained() -> bool:
     """Whether saved tensors will be read again by a later pass, with no new graph holding them."""
     return pass_keeps_graph() and not torch.is_grad_enabled()
+
+
+def is_last_read(caller: FrameType | None) -> bool:
+    """Whether one of torch's own nodes is reading a saved tensor, in a pass that then frees it.
+
+    Such a node reads each once. ``caller`` is the frame that an unpack hook was called from.
+    """
+    if (caller is not None and caller.f_code is not ENGINE_CODE) or pass_keeps_graph():
+        return False
+    node = running_node()
+    return node is not None and "CppNode" not in node.name()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

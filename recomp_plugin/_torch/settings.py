@@ -12,6 +12,8 @@ import torch
 _C: Any = torch._C
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+# A generator, and where it stood.
+RandomState = tuple[torch.Generator, Any]
 
 _SMALLEST = 5e-324
 
@@ -79,11 +81,16 @@ def read_settings(settings: tuple[Setting, ...]) -> list[Any]:
     return [read() for read, _ in settings]
 
 
+def random_state(generator: torch.Generator) -> RandomState:
+    is_cuda = generator.device.type == "cuda"
+    return generator, generator.clone_state() if is_cuda else generator.get_state()
+
+
 @contextmanager
 def restored(
     settings: tuple[Setting, ...],
     wanted: list[Any],
-    random: tuple[torch.Generator, torch.Tensor] | None = None,
+    random: RandomState | None = None,
 ) -> Iterator[None]:
     """Run a block under recorded settings and generator state, then put today's back."""
     changed = [
@@ -93,7 +100,12 @@ def restored(
     ]
     if random is not None:
         generator, state = random
-        changed.append((generator.set_state, generator.get_state(), state))
+        if isinstance(state, torch.Generator):
+            # After ``set_state``, cuDNN's RNNs would seed their dropout again.
+            swap = generator.graphsafe_set_state
+            changed.append((swap, generator.graphsafe_get_state(), state.clone_state()))
+        else:
+            changed.append((generator.set_state, generator.get_state(), state))
     try:
         for write, _, value in changed:
             write(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -81,6 +82,13 @@ class Accelerator(Device):
     def stream(self) -> Hashable:
         return torch.accelerator.current_stream(self.torch_device).stream_id
 
+    def current_stream(self) -> AbstractContextManager[Any]:
+        return torch.accelerator.current_stream(self.torch_device)
+
+    def make_current(self) -> None:
+        if self.torch_device.index is not None:
+            torch.accelerator.set_device_index(self.torch_device.index)
+
     def copy_stream(self) -> CopyStream | None:
         return CopyStream(self.torch_device)
 
@@ -88,6 +96,9 @@ class Accelerator(Device):
         event = torch.Event(self.torch_device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self.torch_device))
         return event
+
+    def is_idle(self) -> bool:
+        return torch.accelerator.current_stream(self.torch_device).query()
 
     def has_reached(self, mark: Any) -> bool:
         return bool(mark.query())

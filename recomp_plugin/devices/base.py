@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -69,6 +70,10 @@ class Device(Protocol):
 
     def read(self) -> Reading: ...
 
+    def failures(self) -> int:
+        """How often the allocator has found no room."""
+        return self.read().failures
+
     def marks_trials(self) -> bool:
         """Whether the high-water mark may be a library's trial, which takes what is free."""
         return False
@@ -108,12 +113,24 @@ class Device(Protocol):
     def stream(self) -> Hashable:
         """Identifies the stream that operators now go to."""
 
+    def current_stream(self) -> AbstractContextManager[Any]:
+        """A block under this sends its operators to where they go now."""
+        return nullcontext()
+
+    def make_current(self) -> None:
+        """Call first in a new thread, which would otherwise open a context on device 0."""
+        return None
+
     def copy_stream(self) -> CopyStream | None:
         """A new one; None if the device's memory is the host's."""
         return None
 
     def mark(self) -> Any:
         """A point in the device's work, which may not have been reached yet."""
+
+    def is_idle(self) -> bool:
+        """Whether it has done all that it has been given."""
+        return True
 
     def has_reached(self, mark: Any) -> bool: ...
 

@@ -2,16 +2,45 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from recomp_plugin.devices.base import Memory
 
 _CGROUPS = Path("/sys/fs/cgroup")
+# The count of ranks on this machine, as torchrun, DeepSpeed, Open MPI and MPICH give it; and on
+# each machine, as Slurm does, in the form "4(x2),3".
+_LOCAL_SIZES = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+
+def ranks_on_this_machine() -> int:
+    """Or a bound on that. One launcher may start another, so the largest count holds."""
+    counts = [n for name in _LOCAL_SIZES for n in _numbers(name)]
+    if max(counts, default=1) > 1 or "LOCAL_WORLD_SIZE" in os.environ:
+        return max([1, *counts])
+    # Lightning only gives the size of the world. Each of its ranks sees all of the machine's GPUs.
+    world = max(_numbers("WORLD_SIZE"), default=1)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world = torch.distributed.get_world_size()
+    devices = torch.accelerator.device_count()
+    return max(1, min(world, devices) if devices > 1 else world if not counts else 1)
+
+
+def _numbers(variable: str) -> list[int]:
+    return list(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get(variable, ""))))
 
 
 def host_memory() -> Memory:

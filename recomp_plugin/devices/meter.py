@@ -1,4 +1,4 @@
-"""Measure a step's memory and time without resetting a counter or waiting for the device.
+"""Measure a step's memory without resetting a counter or waiting for the device.
 
 Invariant: a peak here is one that the allocator has shown, so it is never above the true one but
 for the noise of a heap.
@@ -7,7 +7,6 @@ for the noise of a heap.
 from __future__ import annotations
 
 import time
-from collections import deque
 from typing import Any
 
 from recomp_plugin.devices.base import Device, Reading
@@ -21,11 +20,7 @@ _BUSY_SECONDS = 5e-4
 
 
 class Meter:
-    """*Activations* are the allocator's level less ``beside``: all else that is known to be there.
-
-    On a device that runs behind the host, a step's time is read once the device has got there, so
-    it may be that of the step before.
-    """
+    """*Activations* are the allocator's level less ``beside``: all else known to be there."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -37,19 +32,16 @@ class Meter:
         # Whether the step has raised the high-water mark, so that ``peak`` is exact.
         self.has_mark = self.is_sparing = False
         self._offset = self._high_water = self._steady = 0
-        self._next_sample = self._seconds = 0.0
+        self._next_sample = self._last_seconds = 0.0
         self._others: dict[int, float] = {}
-        self._start: Any = None
-        self._lag_mark: Any = None
-        self._unread: deque[tuple[Any, Any]] = deque(maxlen=4)
 
-    def start_step(self, steady: int, passing: int) -> Reading:
+    def start_step(self, steady: int, passing: int, last_seconds: float) -> Reading:
         """The bytes that are known to be there: for the whole step, and for a part of it.
 
         An allocator that holds more than tensors is taken to hold just those.
         """
         device = self.device
-        self._start, self._lag_mark, reading = device.mark(), None, device.read()
+        self._last_seconds, reading = last_seconds, device.read()
         self._offset = 0 if device.counts_only_tensors else steady + passing - reading.allocated
         self._high_water, self._others = reading.high_water, device.others_work()
         self.beside = self.peak = reading.allocated + self._offset
@@ -88,26 +80,8 @@ class Meter:
     def sample(self, *_: Any) -> None:
         """Read, if that has not cost too much time of late."""
         if self.is_sparing:
-            is_due = self.spent < _SPARING_SHARE * self._seconds
+            is_due = self.spent < _SPARING_SHARE * self._last_seconds
         else:
             is_due = time.perf_counter() >= self._next_sample
         if is_due:
             self.read()
-
-    def mark_lag(self) -> None:
-        """Call a layer's work before ``waits_for_host``."""
-        self._lag_mark = self.device.mark()
-
-    def waits_for_host(self) -> bool:
-        """Whether the device has caught up, so that the host's time is the step's."""
-        mark, self._lag_mark = self._lag_mark, None
-        return mark is None or self.device.has_reached(mark)
-
-    def stop_step(self) -> float:
-        """Return the step's seconds."""
-        device = self.device
-        self._unread.append((self._start, device.mark()))
-        # The first step has no earlier one to report, and so waits.
-        while self._unread and (not self._seconds or device.has_reached(self._unread[0][1])):
-            self._seconds = device.seconds_between(*self._unread.popleft())
-        return self._seconds

@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin import errors
 from recomp_plugin._torch.autograd import (
+    ENGINE_CODE,
     after_backward,
     innermost_hooks,
     pop_hooks,
@@ -32,10 +33,15 @@ from recomp_plugin._torch.operators import find
 from recomp_plugin._torch.settings import SETTINGS, read_settings, restored
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.config import NATIVE
-from recomp_plugin.execute.calibration import COLD, seconds_per_call
+from recomp_plugin.execute.calibration import (
+    COLD,
+    on_own_thread,
+    plain_call_seconds,
+    seconds_per_call,
+)
 from recomp_plugin.execute.executor import LayerCall
 from recomp_plugin.execute.python import PythonEngine, protect_open_tapes
-from recomp_plugin.planning.placement import RECOMPUTE
+from recomp_plugin.planning.placement import KEEP, RECOMPUTE
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.rebuild import rebuild_program
 from recomp_plugin.planning.step_plan import StepResult
@@ -47,8 +53,8 @@ from recomp_plugin.tape.storage import fingerprint
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.verifying_recorder import why_verify
 
-# The placements that the extension knows, by its ``Placement`` numbers. Keeping is 0.
-_PLACEMENTS = {RECOMPUTE: 1, PackedMask.placement: 2}
+# The placements that the extension knows, by its ``Placement`` numbers. No action is 0.
+_PLACEMENTS = {RECOMPUTE: 1, PackedMask.placement: 2, KEEP: 3}
 _USERS_MODE = "it runs under a dispatch mode"
 # Recording an operator and calling it again, in plain calls of an operator from Python.
 _REPLAY_COST = 2
@@ -60,8 +66,8 @@ class NativeEngine:
     def __init__(self, extension: ModuleType, fallback: PythonEngine) -> None:
         self._extension = extension
         self._fallback = fallback
-        self._observing_seconds, self._hook_seconds, call_seconds = _set_up(extension)
-        self.host_seconds = _REPLAY_COST * call_seconds
+        self._observing_seconds, self._hook_seconds = _set_up(extension)
+        self.host_seconds = _REPLAY_COST * plain_call_seconds()
 
     def run_layer(self, call: LayerCall, tape: Tape, result: StepResult) -> Any:
         start, name, program = time.perf_counter(), call.key[0], call.program
@@ -77,10 +83,10 @@ class NativeEngine:
         if not tape.in_forward:
             tape.begin_forward()
         if tape.native is None:
-            device = tape.device.torch_device
+            device, hazards = tape.device.torch_device, tape.hazards
             tape.native = extension.Tape(device, tape.watcher, tape.offloads)
-            tape.native.ask_of_operators(tape.hazards.kernels.has_operator)
-            for identity in tape.hazards.unrepeatable:
+            tape.native.ask_of_operators(hazards.kernels.has_operator, hazards.convolutions.agree)
+            for identity in hazards.unrepeatable:
                 tape.native.keep_off_path(identity)
             for reference in tape.exposed.values():
                 if (storage := reference()) is not None:
@@ -172,8 +178,8 @@ class _NativeLayer(ForeignCodeGuard):
     def expect_writable_saves(self) -> None:
         self.recorder.expect_writable_saves()
 
-    def is_in_pure_operator(self) -> bool:
-        return bool(self.recorder.is_in_pure_operator())
+    def is_in_known_kernel(self) -> bool:
+        return bool(self.recorder.is_in_known_kernel())
 
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:
@@ -223,11 +229,10 @@ def _show_to_modes(op: Operator, results: list[Tensor | None], call: Callable[[]
 
 
 @cache
-def _set_up(extension: ModuleType) -> tuple[float, float, float]:
+def _set_up(extension: ModuleType) -> tuple[float, float]:
     """Give the extension what it asks of Python, all of it off the hot path.
 
-    Returns the seconds that torch takes to show it one call and to pass it one saved tensor, and
-    those of a plain call.
+    Returns the seconds that torch takes to show it one call and to pass it one saved tensor.
     """
     extension.connect(
         SimpleNamespace(
@@ -239,11 +244,17 @@ def _set_up(extension: ModuleType) -> tuple[float, float, float]:
             settings_now=_settings_now,
             show_to_modes=_show_to_modes,
             after_backward=after_backward,
+            engine_code=ENGINE_CODE,
+            out_of_memory=lambda layer: torch.OutOfMemoryError(errors.engine_changed(layer)),
             anchor_changed=errors.anchor_changed,
             replay_differs=errors.replay_differs,
             saved_tensor_changed=errors.saved_tensor_changed,
         )
     )
+    return on_own_thread(partial(_calibrate, extension))
+
+
+def _calibrate(extension: ModuleType) -> tuple[float, float]:
     tape = extension.Tape(torch.device("cpu"), None, False)
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
     plain = seconds_per_call(torch.neg)
@@ -259,4 +270,4 @@ def _set_up(extension: ModuleType) -> tuple[float, float, float]:
     unhooked = seconds_per_call(save_and_read)
     with torch.autograd.graph.saved_tensors_hooks(extension.pack, extension.unpack):
         hooked = seconds_per_call(save_and_read)
-    return COLD * max(0.0, observed - plain), COLD * max(0.0, hooked - unhooked), COLD * plain
+    return COLD * max(0.0, observed - plain), COLD * max(0.0, hooked - unhooked)

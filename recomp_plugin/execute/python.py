@@ -14,7 +14,7 @@ from recomp_plugin._torch.listeners import open_tapes
 from recomp_plugin._torch.modes import Mode, own_modes
 from recomp_plugin._torch.tensors import has_own_dispatch
 from recomp_plugin.config import PYTHON
-from recomp_plugin.execute.calibration import COLD, seconds_per_call
+from recomp_plugin.execute.calibration import COLD, on_own_thread, seconds_per_call
 from recomp_plugin.execute.executor import LayerCall
 from recomp_plugin.planning.step_plan import StepResult
 from recomp_plugin.tape.operators import operator
@@ -109,4 +109,5 @@ def _mode_seconds() -> float:
         finally:
             guard.stop()
 
-    return COLD * max(0.0, seconds_per_call(watched) - seconds_per_call(torch.neg))
+    added = on_own_thread(lambda: seconds_per_call(watched) - seconds_per_call(torch.neg))
+    return COLD * max(0.0, added)

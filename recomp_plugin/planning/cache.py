@@ -123,7 +123,8 @@ class PlanCache:
         if not prediction.fits:
             return self._learning
         grown = bool(estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum())
-        is_loose = not estimate.is_tight and entry.traces < _PATIENCE
+        # A bound is only worth tightening if it makes the plan drop more than the policy asks for.
+        is_loose = not (estimate.is_tight or prediction.is_preferred) and entry.traces < _PATIENCE
         return step_plan(prediction, traces=grown or is_loose, is_exact=False)
 
     def _planner(self, entry: _FormEntry, family: TraceFamily) -> Planner:

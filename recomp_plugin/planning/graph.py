@@ -9,6 +9,7 @@ restores it. The cut then weighs keeping it, storing it and recomputing it with 
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recomp_plugin.planning.attention import find_attention
-from recomp_plugin.planning.placement import RECOMPUTE, Placement
+from recomp_plugin.planning.placement import KEEP, RECOMPUTE, Placement
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Floats, Kind, Origin, Trace, TracedCall
 
@@ -44,6 +45,10 @@ class Op(NamedTuple):
     reusable: bool = False
     generator_state: int = -1
     placement: Placement = RECOMPUTE
+    # Whether it is a cast that repeats the one that made its input; and whether its result is then
+    # given that one's memory, and not a copy.
+    repeats: bool = False
+    shares: bool = False
 
 
 class Val(NamedTuple):
@@ -58,11 +63,18 @@ class Val(NamedTuple):
     is_shared: bool = False
 
 
+class Use(enum.IntEnum):
+    READ = 0
+    # Its node has done with it.
+    DONE = 1
+    RELEASE = 2
+
+
 class Event(NamedTuple):
-    """Backward reads, or lets go of, one saved tensor."""
+    """What backward does with one saved tensor."""
 
     save: int
-    is_release: bool
+    use: Use
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,21 @@ class Graph:
         used = self.wanted.union(*(self.ops[index].inputs for index in choice))
         return {value for value in used if self.values[value].producer not in choice}
 
+    def without_sharing(self, choice: Choice) -> tuple[Graph, Choice]:
+        """The same with each value that shares another's memory replaced by that one."""
+        sharing = {i for i in choice if self.ops[i].shares}
+        first = {self.ops[i].outputs[0]: self.ops[i].inputs[0] for i in sharing}
+        if not first:
+            return self, choice
+        shared, ops = {*first, *first.values()}, []
+        for op in self.ops:
+            if not shared.isdisjoint(op.inputs):
+                op = op._replace(inputs=tuple(first.get(value, value) for value in op.inputs))
+                op = op._replace(in_place=False, reusable=False) if op.inputs[0] in shared else op
+            ops.append(op)
+        saves = tuple(first.get(value, value) for value in self.saves)
+        return replace(self, ops=tuple(ops), saves=saves), choice - sharing
+
     def running(self, choice: Choice) -> list[int]:
         """``choice`` less the restoring of values that are recomputed instead of stored."""
         if choice is CHECKPOINT:
@@ -156,6 +183,8 @@ class Layer:
                     1 << at for at, v in enumerate(op.inputs) if graph.values[v].overwritten
                 )
                 actions[call.operations[index].position] = Action(op.placement, copies)
+                if op.repeats and (first := graph.values[op.inputs[0]].producer) not in choice:
+                    actions[call.operations[first].position] = Action(KEEP)
             hooked = [call.has_hooks] * (len(actions) + 1)
             for save, value in zip(call.saves, graph.saves, strict=True):
                 hooked[save.position] |= graph.values[value].producer in choice
@@ -202,6 +231,8 @@ def _pins(trace: Trace, index: int) -> list[str]:
             buffer = trace.buffers[version.buffer]
             if version.readers - {index} or buffer.origin in (Origin.STATIC, Origin.INPUT):
                 pin = pin or LAYER_OUTPUT
+            elif buffer.on_side_stream:
+                pin = pin or "used on a side stream"
             elif buffer.died > trace.backward_start and not version.overwritten:
                 pin = pin or "still referenced when backward starts"
         if op.in_place and op.inputs[:1] and op.inputs[0] not in rebuildable:
@@ -231,14 +262,15 @@ def _layer(trace: Trace, call: TracedCall, pins: list[str], deaths: Floats) -> L
             op.reusable,
             local(buffers, [op.generator_state])[0] if op.generator_state >= 0 else -1,
             op.placement,
+            op.repeats,
+            op.repeats and not call.has_functions,
         )
         for op, pin in zip(call.operations, pins, strict=True)
     )
     saves = local(versions, (save.version for save in call.saves))
     events = _events(trace, call)
-    last_read = max(
-        (time for time, event in events if not event.is_release), default=trace.backward_start
-    )
+    reads = (time for time, event in events if event.use is Use.READ)
+    last_read = max(reads, default=trace.backward_start)
     producers = {value: index for index, op in enumerate(ops) for value in op.outputs}
 
     values = []
@@ -269,7 +301,7 @@ def _layer(trace: Trace, call: TracedCall, pins: list[str], deaths: Floats) -> L
 
 def _events(trace: Trace, call: TracedCall) -> list[tuple[float, Event]]:
     events = [
-        (time, Event(i, False)) for i, save in enumerate(call.saves) for time in save.unpacked
+        (time, Event(i, Use.READ)) for i, save in enumerate(call.saves) for time in save.unpacked
     ]
     releases = [save.released for save in call.saves]
     if trace.retains_graph and events:
@@ -277,7 +309,10 @@ def _events(trace: Trace, call: TracedCall) -> list[tuple[float, Event]]:
         last = max(events)[0]
         later = (t for other in trace.calls for s in other.saves for t in s.unpacked if t > last)
         releases = [min(later, default=trace.end)] * len(releases)
-    events += [(time, Event(i, True)) for i, time in enumerate(releases) if time < NEVER]
+    events += [(time, Event(i, Use.RELEASE)) for i, time in enumerate(releases) if time < NEVER]
+    events += [
+        (s.used, Event(i, Use.DONE)) for i, s in enumerate(call.saves) if s.used < s.released
+    ]
     return sorted(events)
 
 

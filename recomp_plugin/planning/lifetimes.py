@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from recomp_plugin.planning.graph import Choice, Graph, Ints
+from recomp_plugin.planning.graph import Choice, Graph, Ints, Use
 from recomp_plugin.planning.rebuild import Dependencies, Replay, rebuild_program
 from recomp_plugin.planning.trace import Floats
 
@@ -47,7 +47,7 @@ def replays(graph: Graph, choice: Choice) -> list[tuple[int, Replay]]:
     moments: dict[int, int | None] = {}
     released = set()
     for moment, event in enumerate(graph.events, len(graph.ops)):
-        if not event.is_release:
+        if event.use is Use.READ:
             moments.setdefault(graph.nodes[event.save], moment)
         elif not moments:
             released.add(event.save)
@@ -64,8 +64,12 @@ def replays(graph: Graph, choice: Choice) -> list[tuple[int, Replay]]:
 @lru_cache(maxsize=1024)
 def lifetimes(graph: Graph, choice: Choice) -> Lifetimes:
     never: Instant = (len(graph.ops) + len(graph.events), 0.0)
-    events = enumerate(graph.events, len(graph.ops))
-    releases = {event.save: (moment, 0.0) for moment, event in events if event.is_release}
+    dropped = [graph.values[value].producer in choice for value in graph.saves]
+    graph, choice = graph.without_sharing(choice)
+    releases: dict[int, Instant] = {}
+    for moment, event in enumerate(graph.events, len(graph.ops)):
+        if event.use is Use.RELEASE or (event.use is Use.DONE and dropped[event.save]):
+            releases.setdefault(event.save, (moment, 0.0))
     # Until when each value is needed: by autograd, and by the recipes that read it.
     needed: dict[int, Instant] = {}
 

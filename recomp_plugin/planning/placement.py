@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,29 @@ RECOMPUTE = Placement("drop")
 OFFLOAD = Placement("offload")
 
 
+class Trip(NamedTuple):
+    """An offloaded storage is let go when the forward of so many layers later has ended, and is
+    fetched when the backward of so many layers later begins. With zeros it stays."""
+
+    leaves: int
+    returns: int
+
+
+# For the storages that a layer keeps, the largest first.
+Trips = tuple[Trip, ...]
+STAYS = Trip(0, 0)
+# All that can go, and as soon as they can, though the device must wait for that.
+ALL: Trips = (Trip(1, 1),) * 4096
+
+
 class LossHead(enum.Enum):
     """The ways to run the output projection and its loss, from the plainest to the leanest."""
 
     WHOLE = ""
     BLOCKS = "Cross-entropy's backward takes a block of rows at a time."
+    HELD_SOFTMAX = (
+        "The logits and their softmax are held once each, and nothing else of their size."
+    )
     RESIDENT = "The logits are held once, and the loss takes a block of rows at a time."
     NEVER_MADE = (
         "The logits are never made, so gradients equal plain training's only up to rounding "
@@ -40,5 +59,6 @@ class LossHead(enum.Enum):
 
 
 # The ways under which an allocation exists.
-WHOLE, BLOCKS, RESIDENT, NEVER_MADE = (frozenset({way}) for way in LossHead)
+WHOLE, BLOCKS, HELD_SOFTMAX, _ONLY_LOGITS, NEVER_MADE = (frozenset({way}) for way in LossHead)
+RESIDENT = HELD_SOFTMAX | _ONLY_LOGITS
 PLAIN, DEFERRED = WHOLE | BLOCKS, RESIDENT | NEVER_MADE

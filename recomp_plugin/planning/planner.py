@@ -6,32 +6,34 @@ never rests on an approximation.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.cut import Prices, cut, sweep
 from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
-from recomp_plugin.planning.offload import ALL, Offloads
-from recomp_plugin.planning.placement import DEFERRED, LossHead
-from recomp_plugin.planning.search import Entry, Search, cheapest, greedy
+from recomp_plugin.planning.offload import Offloads, first_trips
+from recomp_plugin.planning.placement import ALL, DEFERRED, LossHead, Trips
+from recomp_plugin.planning.prices import LAST_RESORT, Pricing
+from recomp_plugin.planning.search import Entry, Offers, Search, cheapest, greedy
 from recomp_plugin.planning.timeline import MemoryLimits, Profile, Timeline
 from recomp_plugin.planning.trace import Costs, Floats, Trace
 from recomp_plugin.policies import Drops
 
-# Replaying fused attention is priced above all else, so it is the last resort.
-_LAST_RESORT = 1000
 # A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
 _QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
-# The host's time for taking the loss head in blocks, in nanoseconds.
-_BLOCKS_COST = 3e6
+# A search is not corrected if its first answer is this much dearer than a plan in hand.
+_HOPELESS = 1.1
+# Where the device must wait for the link, plans are made as if that were so many times faster.
+_SPEEDUPS = [*(1.25**power for power in range(1, 21)), 1e9]
 
 
 def segment_length(layers: int) -> int:
@@ -66,12 +68,18 @@ class Prediction:
     limits: MemoryLimits
     profile: Profile
     segment: int = 1
-    # For each layer, how many of its storages are offloaded; empty if none are.
-    offloads: Sequence[int] = ()
+    # For each layer, the storages that are offloaded; empty if none are.
+    offloads: Sequence[Trips] = ()
 
     @property
     def fits(self) -> bool:
         return self.profile.excess <= 0
+
+    @property
+    def is_preferred(self) -> bool:
+        """Whether no limit has shaped it."""
+        is_plain = self.loss_head is LossHead.WHOLE and not self.offloads
+        return is_plain and self.choices == self.planner.preferred
 
     @cached_property
     def plain(self) -> Profile:
@@ -119,8 +127,37 @@ class Prediction:
         )
 
     @cached_property
+    def stalled_seconds(self) -> float:
+        """For which the device waits for offloading."""
+        planner, speed = self.planner, self.planner.trace.link.bytes_per_second
+        if not (self.offloads and speed):
+            return 0.0
+        link, costs = planner.offloads, self.costs
+        capacities = link.capacities(costs, is_timed=True)
+        return link.stalled_bytes(self.choices, self.offloads, costs, capacities) / speed
+
+    @cached_property
+    def price(self) -> float:
+        pricing, costs = self.planner.pricing, self.costs
+        replays = pricing.operators(costs)[
+            np.concatenate([*self.replayed, np.zeros(0, np.intp)])
+        ].sum()
+        stalls = 1e9 * self.stalled_seconds * pricing.is_timed(costs)
+        others = pricing.loss_head(self.loss_head, costs) + pricing.offloads(self.offloads, costs)
+        return float(replays) + stalls + others
+
+    @cached_property
+    def plain_seconds(self) -> tuple[float, float, float]:
+        """The device's time in plain training: up to the last layer, until backward comes back to
+        that, and from there on."""
+        seconds, trace = np.array(self.costs.seconds), self.planner.trace
+        seconds[trace.extra_costs] = 0
+        forward, head, backward = (float(p.sum()) for p in np.split(seconds, trace.head_costs))
+        return forward, head, backward
+
+    @cached_property
     def loss_costs(self) -> Ints:
-        return self.planner.loss_costs(self.loss_head)
+        return self.planner.pricing.loss_costs(self.loss_head)
 
     @cached_property
     def loss_seconds(self) -> float:
@@ -135,8 +172,8 @@ class Prediction:
         """For each layer."""
         away, sizes = self.planner.offloads.away, self.costs.sizes
         return [
-            count and int(sizes[away(index, self.choices[index], count).buffers].sum())
-            for index, count in enumerate(self.offloads or [0] * len(self.choices))
+            int(sizes[away(index, self.choices[index], trips).buffers].sum()) if trips else 0
+            for index, trips in enumerate(self.offloads or [()] * len(self.choices))
         ]
 
     @cached_property
@@ -191,6 +228,7 @@ class Planner:
         self.host_seconds = host_seconds
         self.has_learning_steps = True
         self.offloads = Offloads(self.timeline)
+        self.pricing = Pricing(trace, self.layers, options.cost == "time", host_seconds)
         ways = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
         self._exact_heads = [way for way in ways if way is not LossHead.NEVER_MADE]
         self._loss_heads = self._exact_heads if options.exact else ways
@@ -222,30 +260,62 @@ class Planner:
         size = float(costs.sizes.sum())
         if quickly and size >= self._least_searched and self._searched_way in ways:
             found = self._search_for([self._searched_way], costs, limits, quickly)
-            if found is not None and (found.choices != self._preferred or found.offloads):
+            if found is not None and (found.choices != self.preferred or found.offloads):
                 return found
-        preferred = self.fit_loss_head(self._preferred, costs, limits, ways)
+        preferred = self.fit_loss_head(self.preferred, costs, limits, ways)
         searches = bool(self.layers) and (self.options.rules.searches or self.options.offloads)
-        # On an accelerator, a few cheap spans can take less time than a second softmax.
-        is_dear = preferred.loss_seconds > 0
-        if not searches or (preferred.fits and not (is_dear and self._is_timed(costs))):
+        # A few cheap spans can take less time than the loss head's way that fits without any.
+        compares = self.pricing.is_timed(costs) and preferred.loss_head is not LossHead.WHOLE
+        if not searches or (preferred.fits and not compares):
             return preferred
-        # A small loss head frees less than the same time spent on spans would.
-        found = self._search_for(ways[0 if self._is_timed(costs) else -1 :], costs, limits, quickly)
+        # By FLOPs the loss head costs next to nothing, so it goes first.
+        tried = ways if self.pricing.is_timed(costs) else ways[-1:]
+        found = self._search_for(tried, costs, limits, quickly)
+        if preferred.fits and (found is None or preferred.price <= found.price):
+            return preferred
         if found is not None:
             self._least_searched = min(size, self._least_searched)
             self._searched_way = found.loss_head
             return found
-        if not self.options.rules.searches:
-            return self._predict(self._preferred, ways[-1], costs, limits, self._all)
-        # Rebuilding a model's only layer can take more memory than keeping it.
-        last_resorts = (
-            self.fixed(self.leanest, ways[-1], costs, limits, self._all),
-            self.fixed(_everything, ways[-1], costs, limits, self._all),
-            self.plain(costs, limits),
-            preferred,
-        )
-        return min(last_resorts, key=lambda each: each.profile.excess)
+        return self._last_resort(preferred, costs, limits.for_leanest())
+
+    def _last_resort(self, preferred: Prediction, costs: Costs, limits: MemoryLimits) -> Prediction:
+        """The cheapest of the leanest plans that fits, or the one that comes nearest."""
+        way, menu, found = preferred.loss_head, [self.preferred], []
+        if self.options.rules.searches:
+            menu = [list(map(choose, self.layers)) for choose in (self.leanest, _everything)]
+            # Rebuilding a model's only layer can take more memory than keeping it.
+            found = [self.plain(costs, limits), self.same_choices(preferred, costs, limits)]
+        found = [self._with_stalls(choices, way, costs, limits) for choices in menu] + found
+        fitting = [each for each in found if each.fits]
+        if fitting:
+            return min(fitting, key=lambda each: each.price)
+        return min(found, key=lambda each: each.profile.excess)
+
+    def _with_stalls(
+        self, choices: Sequence[Choice], way: LossHead, costs: Costs, limits: MemoryLimits
+    ) -> Prediction:
+        """``choices`` with as little waiting for the link as fits, or with all that can go."""
+        most = self._predict(choices, way, costs, limits, self._all)
+        if not (most.fits and most.offloads):
+            return most
+        capacities = self.offloads.capacities(costs, self.pricing.is_timed(costs)) + 1
+
+        def faster(speedup: float) -> Prediction:
+            offloads = self.offloads.schedule(choices, costs, speedup * capacities)
+            return self._predict(choices, way, costs, limits, offloads)
+
+        at = bisect.bisect_left(_SPEEDUPS, True, key=lambda speedup: faster(speedup).fits)
+        return self._with_fewest_trips(faster(_SPEEDUPS[at]) if at < len(_SPEEDUPS) else most)
+
+    def _with_fewest_trips(self, plan: Prediction) -> Prediction:
+        def with_first(count: int) -> Prediction:
+            offloads = first_trips(plan.offloads, count)
+            return self._predict(plan.choices, plan.loss_head, plan.costs, plan.limits, offloads)
+
+        counts = range(sum(map(len, plan.offloads)))
+        least = bisect.bisect_left(counts, True, key=lambda count: with_first(count).fits)
+        return with_first(least) if least < len(counts) else plan
 
     def fit_loss_head(
         self,
@@ -265,8 +335,8 @@ class Planner:
         """``prediction`` with ``calls`` run at the leanest."""
         pairs = enumerate(zip(self.layers, prediction.choices, strict=True))
         choices = [layer.everything if i in calls else own for i, (layer, own) in pairs]
-        counts = prediction.offloads or [0] * len(self._all)
-        offloads = [ALL if index in calls else count for index, count in enumerate(counts)]
+        before = prediction.offloads or [()] * len(self._all)
+        offloads = [ALL if index in calls else trips for index, trips in enumerate(before)]
         costs, limits = prediction.costs, prediction.limits
         return self._predict(choices, prediction.loss_head, costs, limits, offloads)
 
@@ -286,7 +356,7 @@ class Planner:
                 choice if choice is CHECKPOINT else graph.needed(choice & graph.replayable)
             )
             offloads.append(
-                ALL if number is None else other.offloads[number] if other.offloads else 0
+                ALL if number is None else other.offloads[number] if other.offloads else ()
             )
         way = other.loss_head if other.loss_head in self._loss_heads else self._loss_heads[0]
         return self._predict(choices, way, costs, limits, offloads if self._all else ())
@@ -330,7 +400,7 @@ class Planner:
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,
-        offloads: Sequence[int] = (),
+        offloads: Sequence[Trips] = (),
     ) -> Prediction:
         choices = [choose(layer) for layer in self.layers]
         return self._predict(choices, loss_head, costs, limits, offloads)
@@ -341,19 +411,14 @@ class Planner:
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,
-        offloads: Sequence[int] = (),
+        offloads: Sequence[Trips] = (),
     ) -> Prediction:
         segment = self.segment if any(choices) else 1
-        counts = self.offloads.within_limit(choices, offloads, costs) if any(offloads) else []
-        away = self.offloads.intervals(choices, counts)
+        sent = self.offloads.within_limit(choices, offloads, costs) if any(offloads) else []
+        away = [self.offloads.away(i, choices[i], trips) for i, trips in enumerate(sent) if trips]
         profile = self.timeline.profile(choices, loss_head, costs, limits, segment, away)
-        fields = choices, loss_head, costs, limits, profile, segment, counts if away else ()
+        fields = choices, loss_head, costs, limits, profile, segment, sent if away else ()
         return Prediction(self, *fields)
-
-    def loss_costs(self, loss_head: LossHead) -> Ints:
-        """The entries of ``costs`` that this way adds to plain training."""
-        costs = self.trace.loss_costs.items()
-        return np.array([cost for cost, ways in costs if loss_head in ways], np.intp)
 
     def replayed(self, index: int, choice: Choice) -> Ints:
         if (index, choice) not in self._replayed:
@@ -362,7 +427,7 @@ class Planner:
         return self._replayed[index, choice]
 
     @cached_property
-    def _preferred(self) -> list[Choice]:
+    def preferred(self) -> list[Choice]:
         drops = self.options.drops
         if drops is Drops.NOTHING:
             return [NOTHING] * len(self.layers)
@@ -399,81 +464,84 @@ class Planner:
         costs = np.maximum(1, np.rint(unit_costs[layer.costs])).tolist()
         return Prices(layer.graph, tuple(map(int, costs)), tuple(weights))
 
-    def _is_timed(self, costs: Costs) -> bool:
-        return self.options.cost == "time" and bool(costs.seconds.any())
-
-    def _unit_costs(self, costs: Costs) -> Floats:
-        """Each operator's cost in the search, in FLOPs or nanoseconds."""
-        timed = self._is_timed(costs)
-        prices = np.array((costs.seconds + self.host_seconds) * 1e9 if timed else costs.flops)
-        prices[self._fused] += _LAST_RESORT * prices.sum()
-        return prices
-
     def corners(self, layer: Layer) -> tuple[Choice, ...]:
         """The layer's spans in order of ρ, as growing choices, the attention span first."""
         prices = self.prices(layer, self.costs.flops)
-        penalty = _LAST_RESORT * sum(prices.costs)
+        penalty = LAST_RESORT * sum(prices.costs)
         costs = tuple(
             cost + penalty * (i in layer.graph.fused) for i, cost in enumerate(prices.costs)
         )
         return sweep(replace(prices, costs=costs), self.attention(layer))
 
     @cached_property
-    def _fused(self) -> list[int]:
-        return [int(layer.costs[index]) for layer in self.layers for index in layer.graph.fused]
-
-    @cached_property
     def search(self) -> Search:
-        prices = self._unit_costs(self.costs)
+        prices = self.pricing.operators(self.costs)
         return Search(self.timeline, [self._menu(i, prices) for i in range(len(self.layers))])
 
     def _menu(self, index: int, prices: Floats) -> list[Entry]:
-        """In order of cost per byte: copies that go unseen, then spans, then copies that stall."""
-        layer, choices = self.layers[index], [self._preferred[index]]
+        """In order of cost per byte."""
+        layer, choices = self.layers[index], [self.preferred[index]]
         if self.options.rules.searches:
             choices = [*sweep(self.prices(layer, prices), choices[0]), layer.graph.everything]
             choices += [CHECKPOINT] * layer.call.needs_checkpoint
-        if not self._all:
-            return [Entry(choice) for choice in dict.fromkeys(choices)]
-
-        def entry(choice: Choice, most: bool) -> Entry:
-            unseen = self.offloads.unseen(index, choice, self.costs, self._is_timed(self.costs))
-            buffers = self.offloads.away(index, choice, ALL if most else unseen).buffers
-            return Entry(choice, tuple(buffers.tolist()), len(buffers) > unseen)
-
-        unseen = [entry(choice, most=False) for choice in choices]
-        stalling = [entry(choice, most=True) for choice in choices[-2:]]
-        return list(dict.fromkeys([Entry(choices[0]), *unseen, *stalling]))
+        return [
+            Entry(choice, tuple(self.offloads.storages(index, choice)[0]) if self._all else ())
+            for choice in dict.fromkeys(choices)
+        ]
 
     def _search_for(
         self, ways: Sequence[LossHead], costs: Costs, limits: MemoryLimits, quickly: bool
     ) -> Prediction | None:
-        """Search, check on the exact timeline, and search again with the error taken out."""
-        prices, solve = self._unit_costs(costs), greedy if quickly else cheapest
+        """The cheapest plan that fits with the device never waiting for the link."""
+        pricing, solve = self.pricing, greedy if quickly else cheapest
+        prices = pricing.operators(costs)
+        links: list[Floats | None] = [None]
+        if self._all:
+            links.append(self.offloads.capacities(costs, pricing.is_timed(costs)))
         starts = []
         for way in reversed(ways):
-            offers = self.search.offers(way, costs, prices, limits)
-            # Whether any plan can fit is quickly seen, and slowly searched for.
-            picks = solve(offers, 0.0) if offers.may_fit() else None
-            own = prices[self.loss_costs(way)].sum() + _BLOCKS_COST * (way is not LossHead.WHOLE)
-            cost = math.inf if picks is None else offers.total_cost(picks) + own
-            starts.append((cost, way, offers, picks))
-        for _, way, offers, picks in sorted(starts, key=lambda start: start[0]):
-            best, least, allowance = None, math.inf, 0.0
-            leanest = offers.kept.argmin(axis=1).tolist()
-            for _ in range(_CORRECTIONS):
-                picks = picks or leanest
-                choices, sent, _ = zip(*self.search.entries(picks), strict=True)
-                prediction = self._predict(list(choices), way, costs, limits, list(map(len, sent)))
-                if prediction.fits and offers.total_cost(picks) < least:
-                    best, least = prediction, offers.total_cost(picks)
-                profile = prediction.profile
-                error = offers.loads(picks).max() - profile.excess / (1 + limits.margin)
-                settled = error < allowance + 0.002 * profile.activation_peak
-                if (prediction.fits and settled) or (picks is leanest and not prediction.fits):
-                    break
-                allowance = error - 1
-                picks = solve(offers, allowance)
-            if best is not None:
-                return best
-        return None
+            alone = self.search.offers(way, costs, prices, limits)
+            for link in links:
+                offers = alone if link is None else self.search.with_offload(alone, costs, link)
+                # Whether any plan can fit is quickly seen, and slowly searched for.
+                picks = solve(offers, 0.0) if offers.may_fit() else None
+                price = math.inf if picks is None else offers.total_cost(picks)
+                starts.append((price + pricing.loss_head(way, costs), way, link, offers, picks))
+        best = None
+        for price, way, link, offers, picks in sorted(starts, key=lambda start: start[0]):
+            if best is not None and price > _HOPELESS * best.price:
+                break
+
+            def predict(picks: list[int], way: LossHead = way, link: Any = link) -> Prediction:
+                choices = self.search.choices(picks)
+                offloads = () if link is None else self.offloads.schedule(choices, costs, link)
+                return self._predict(choices, way, costs, limits, offloads)
+
+            if (found := _corrected(offers, picks, solve, predict)) is not None:
+                found = self._with_fewest_trips(found)
+                best = found if best is None or found.price < best.price else best
+        return best
+
+
+def _corrected(
+    offers: Offers,
+    picks: list[int] | None,
+    solve: Callable[[Offers, float], list[int] | None],
+    predict: Callable[[list[int]], Prediction],
+) -> Prediction | None:
+    """Check ``picks`` on the exact timeline, and search again with the error taken out."""
+    best, least, allowance = None, math.inf, 0.0
+    leanest = offers.kept.argmin(axis=1).tolist()
+    for _ in range(_CORRECTIONS):
+        picks = picks or leanest
+        prediction = predict(picks)
+        if prediction.fits and offers.total_cost(picks) < least:
+            best, least = prediction, offers.total_cost(picks)
+        profile = prediction.profile
+        error = offers.loads(picks).max() - profile.excess / (1 + prediction.limits.margin)
+        settled = error < allowance + 0.002 * profile.activation_peak
+        if (prediction.fits and settled) or (picks is leanest and not prediction.fits):
+            break
+        allowance = error - 1
+        picks = solve(offers, allowance)
+    return best

@@ -5,8 +5,8 @@ needs. So this is a multiple-choice knapsack with one constraint per layer on a 
 ``cheapest`` solves it by dynamic programming, with a bounded number of states. ``greedy`` comes
 within about one span of that in a tenth of the time, which is what a new shape can afford.
 
-Both count only roughly a buffer that several layers share, and one that is still being offloaded
-while the next layer runs. The caller checks the result on the exact timeline.
+Both count only roughly a buffer that several layers share, and take offloaded bytes to flow out of
+each layer while the next one runs. The caller checks the result on the exact timeline.
 """
 
 from __future__ import annotations
@@ -23,17 +23,14 @@ from recomp_plugin.planning.timeline import Intervals, MemoryLimits, Timeline, j
 from recomp_plugin.planning.trace import NEVER, Costs, Floats
 
 _STATES = 512
-# A copy that the device waits for is priced above all else, so it is the last resort.
-_STALL = 10
 
 
 class Entry(NamedTuple):
     """One line of a layer's menu."""
 
     choice: Choice
-    # The buffers that are offloaded, and whether the device must wait for their copies.
-    offloaded: tuple[int, ...] = ()
-    stalls: bool = False
+    # The buffers that could then be offloaded.
+    movable: tuple[int, ...] = ()
 
 
 class Offers(NamedTuple):
@@ -79,7 +76,7 @@ class Search:
         firsts: list[int] = []
         count = 0
         for index, (layer, menu) in enumerate(zip(layers, menus, strict=True)):
-            for choice, _, _ in menu:
+            for choice, _ in menu:
                 alive = self._owned(index, choice)
                 edges = starts[index], starts[index + 1], ends[index + 1], ends[index]
                 pieces, middle, first, final = _pieces(alive, *edges)
@@ -99,9 +96,8 @@ class Search:
         self._unwatched = np.concatenate([self._between, self._firsts[1:] - 1, [count - 1]])
         self._running, self._runners = np.concatenate(running), np.concatenate(runners)
         entries = [entry for menu in menus for entry in menu]
-        pairs = [(at, buffer) for at, entry in enumerate(entries) for buffer in entry.offloaded]
+        pairs = [(at, buffer) for at, entry in enumerate(entries) for buffer in entry.movable]
         self._senders, self._sent = np.array(pairs, np.intp).reshape(-1, 2).T
-        self._stalls = np.array([entry.stalls for entry in entries])
         # A short menu is filled up with its last choice.
         sizes = np.array([len(menu) for menu in menus])[:, None]
         self._table = (
@@ -109,10 +105,9 @@ class Search:
         )
         self._ranges: dict[LossHead, tuple[Ints, Ints]] = {}
 
-    def entries(self, picks: Sequence[int]) -> list[Entry]:
-        return [
-            menu[min(pick, len(menu) - 1)] for menu, pick in zip(self.menus, picks, strict=True)
-        ]
+    def choices(self, picks: Sequence[int]) -> list[Choice]:
+        pairs = zip(self.menus, picks, strict=True)
+        return [menu[min(pick, len(menu) - 1)].choice for menu, pick in pairs]
 
     def _owned(self, index: int, choice: Choice) -> Intervals:
         layer = self.timeline.layers[index]
@@ -148,14 +143,15 @@ class Search:
         own = np.cumsum(changes, dtype=np.float64)
         overrun = np.maximum.reduceat(own + most, self._firsts)
         cost = np.bincount(self._runners, prices[self._running], len(self._firsts)).astype(float)
-        kept = own[self._between]
-        if len(self._sent):
-            sent = np.bincount(self._senders, costs.sizes[self._sent], len(kept))
-            # The layer before, which is taken to be alike, has as much on its way.
-            kept, overrun = kept - sent, overrun + sent
-            # One that it does not wait for is all but free.
-            cost += sent / max(1.0, sent.max()) + self._stalls * _STALL * (1 + prices.sum())
-        return Offers(kept[self._table], overrun[self._table], cost[self._table])
+        return Offers(own[self._between][self._table], overrun[self._table], cost[self._table])
+
+    def with_offload(self, offers: Offers, costs: Costs, capacities: Floats) -> Offers:
+        """``capacities`` are the bytes that the link carries during each layer."""
+        movable = np.bincount(self._senders, costs.sizes[self._sent], len(self._firsts))
+        space = self.timeline.trace.link.limit / len(capacities)
+        sent = np.minimum(movable[self._table], np.minimum(np.roll(capacities, -1), space)[:, None])
+        # The layer before, which is taken to be alike, has as much on its way.
+        return Offers(offers.kept - sent, offers.overrun + sent, offers.cost)
 
 
 def _pieces(

@@ -2,8 +2,8 @@
 
 Almost every size in a step is a product of powers of the batch's dimensions: b·s·h, b·a·s². So each
 buffer and operator gets its own power law, fitted in log space to traces of the same structure.
-One length cannot tell s from s², so until the fit has been confirmed by a spare trace, only a
-bound is given, from a trace at least as large in every dimension.
+A fit is confirmed by a spare trace, or by whole powers between two traces that differ in one
+length. Until then only a bound is given, from a trace at least as large in every dimension.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class TraceFamily:
         falls = any(
             new == 1 and all(old[i] > 1 for old in self.samples) for i, new in enumerate(dims)
         )
-        fitted = self._fit.predict(dims) if len(self.samples) > 2 else None
+        fitted = self._fit.predict(dims) if len(self.samples) > 1 else None
         if fitted is not None:
             return CostEstimate(
                 self._costs(*fitted[:2]), fitted[2] + _VIEW_MARGIN * falls, not falls
@@ -148,6 +148,13 @@ class _PowerLaws:
         self._axes, self._spread = right[known], spread[known]
         self._slopes = left[:, known].T @ (logs - self._mean)
         misses = logs - self._mean - left[:, known] @ self._slopes
+        if len(samples) == 2 and known.any():
+            # With nothing to spare, a size misses by as much as its power is not a whole one.
+            steps = points[1] - points[0]
+            step = steps[np.abs(steps).argmax()]
+            powers = (logs[1] - logs[0]) / step
+            misses = np.outer([-0.5, 0.5], (powers - powers.round()) * step)
+            self._confirmed = bool(np.isclose(steps[steps != 0], step).all())
         self._wild = np.abs(misses[:, : self._count]).max(axis=0) > _WILD
         self._shares = (sizes / totals).max(axis=0)
         self._envelope = misses.max(axis=0)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recomp_plugin.config import Options
-from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.placement import LossHead, Trips
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.program import (
     DROP,
@@ -38,8 +38,7 @@ class PlannedCall(NamedTuple):
     python_only: str
     # The activations that are predicted when it begins.
     level: float
-    # How many of its storages are offloaded.
-    offloads: int
+    offloads: Trips
     # Whether checkpointing is its leanest way.
     needs_checkpoint: bool
 
@@ -82,7 +81,7 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
     padded = 1 + limits.margin
     sizes = (timeline.call_inputs(prediction.costs) * padded).tolist()
     levels = (profile.activations[profile.cells(timeline.call_starts)] * padded).tolist()
-    calls, offloads = {}, prediction.offloads or [0] * len(planner.layers)
+    calls, offloads = {}, prediction.offloads or [()] * len(planner.layers)
     for number, (layer, choice) in enumerate(zip(planner.layers, prediction.choices, strict=True)):
         program = layer.program(choice, off_path) if leanest is DROP_ALL else leanest
         call = layer.call

@@ -45,6 +45,9 @@ class MemoryLimits:
     # A prediction is raised by this share, and these bytes, before it is trusted.
     margin: float = 0.005
     margin_bytes: int = 1024
+    # The part of ``margin`` for an allocator's rounding, which a learning step has been seen to
+    # need no more of than its trace holds. So a plan as lean as that does without.
+    spare_margin: float = 0.0
     # The last step's gradients are still there, but are cleared before backward.
     stale_gradients: bool = False
     # Whether tensors from before the step, such as the batch, have yet to be taken off ``total``.
@@ -57,6 +60,9 @@ class MemoryLimits:
         """The most that activations may be at any time, with the margin taken off."""
         beside = self.gradient_bytes + self.leftover_bytes + input_bytes * self.counts_inputs
         return (min(self.activations, self.total - beside) - self.margin_bytes) / (1 + self.margin)
+
+    def for_leanest(self) -> MemoryLimits:
+        return replace(self, margin=self.margin - self.spare_margin, spare_margin=0.0)
 
     def aimed(self) -> MemoryLimits:
         """These limits with their aims made binding; the same object if they have none."""

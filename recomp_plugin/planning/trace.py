@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recomp_plugin.planning.placement import RECOMPUTE, LossHead, Placement
+from recomp_plugin.planning.placement import RECOMPUTE, LossHead, Placement, Trips
 
 Floats = NDArray[np.float64]
 NEVER = math.inf
@@ -59,6 +59,8 @@ class Buffer:
     loss_heads: frozenset[LossHead] = frozenset()
     # The custom function or foreign operator that was given it, or made it.
     kernel: str = ""
+    # Whether an operator on a side stream has used it.
+    on_side_stream: bool = False
 
     @property
     def is_brief(self) -> bool:
@@ -100,6 +102,8 @@ class Operation:
     was_dropped: bool = False
     # The name of the module that ran it, within the layer.
     module: str = ""
+    # Whether it is a cast that repeats an earlier one. Its input is then that one's result.
+    repeats: bool = False
 
 
 @dataclass(slots=True)
@@ -112,6 +116,8 @@ class Save:
     # The number of the autograd node that saved it.
     node: int
     unpacked: list[float] = field(default_factory=list)
+    # When its node had done with it, which is when it goes if it has been rebuilt.
+    used: float = NEVER
     released: float = NEVER
 
 
@@ -138,8 +144,11 @@ class TracedCall:
     # When it returned, and when backward came to its outputs.
     end: float = NEVER
     resumed: float = NEVER
-    # How many of its storages the traced step offloaded.
-    offloaded: int = 0
+    # How the traced step offloaded its storages; and whether it ran on a side stream.
+    offloaded: Trips = ()
+    on_side_stream: bool = False
+    # Whether it has run a custom autograd function.
+    has_functions: bool = False
     # Whether the model would have checkpointed it; whether the traced step did; and whether that
     # is leaner than any recording.
     can_checkpoint: bool = False
@@ -187,6 +196,14 @@ class Trace:
     seconds: list[float] = field(default_factory=list)
     # Entries of ``flops`` that plain training does not run.
     extra_costs: list[int] = field(default_factory=list)
+    # Those that take the host more or less than one call of an operator, and how many they take.
+    host_calls: dict[int, float] = field(default_factory=dict)
+    # How many entries there were when the last layer returned, and when backward came back to it.
+    head_costs: tuple[int, int] = (0, 0)
+    # The host's time for one plain call, on a device that runs behind it.
+    call_seconds: float = 0.0
+    # Whether code between the layers has worked on a side stream.
+    has_side_streams: bool = False
     # When each parameter's gradient first arrives, and its bytes.
     gradients: list[tuple[float, int]] = field(default_factory=list)
     # When the last layer returned, when backward began, and when the step ended.
@@ -227,10 +244,11 @@ class Trace:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
 
-    def records(self, offloads: Sequence[int]) -> int:
+    def records(self, offloads: Sequence[Trips]) -> int:
         """The small objects that the host keeps for a step, counted as operators."""
         saves = sum(len(call.saves) for call in self.calls) if any(offloads) else 0
-        return len(self.flops) + self.views // 2 + saves + _RECORDS_PER_OFFLOAD * sum(offloads)
+        sent = sum(map(len, offloads))
+        return len(self.flops) + self.views // 2 + saves + _RECORDS_PER_OFFLOAD * sent
 
     def first_reads(self) -> list[float]:
         """In order, when backward first reads each call that it comes to."""

@@ -92,6 +92,7 @@ class Budget:
             fresh_gradients,
             leftovers,
             device.prediction_margin + self._rounding,
+            spare_margin=device.prediction_margin - MemoryLimits.margin,
             stale_gradients=stale_gradients,
             counts_inputs=not device.counts_only_tensors,
             aim_activations=min(aim, headroom.ceiling),
@@ -148,7 +149,7 @@ class Budget:
         if_held = 0
         if planner.has_learning_steps and self._options.rules.searches:
             # What plain training fits is never refused, whatever the margins and the learning step.
-            bare = replace(limits, margin=0.0, margin_bytes=0)
+            bare = replace(limits, margin=0.0, margin_bytes=0, spare_margin=0.0)
             if_held = min(needs[MEMORY], self._needs(planner.plain(costs, bare), statics)[MEMORY])
             # Over several ranks accumulation is common, and a second refusal is dear.
             is_held = self.holds_gradients or statics.communication > 0

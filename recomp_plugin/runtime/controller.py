@@ -35,6 +35,7 @@ from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.runtime import feedback
 from recomp_plugin.runtime.budget import Budget
+from recomp_plugin.runtime.clock import Clock
 from recomp_plugin.runtime.context import StepContext
 from recomp_plugin.runtime.forwards import outstanding_bytes
 from recomp_plugin.runtime.headroom import Headroom, is_out_of_memory
@@ -59,6 +60,7 @@ _SETTLED_ENTRIES = 64
 # With no budget, a learning step takes the loss in blocks if the three tensors of the logits' size
 # that it would hold need a tenth of the device.
 _LARGE_LOGITS = 0.1 / 3
+_LOGIT_BYTES = 4
 
 
 class Controller:
@@ -82,7 +84,7 @@ class Controller:
         self.budget.holds_gradients = holds_gradients
         self.engines = Engines(options)
         self.reporter = Reporter()
-        self._meter = Meter(self.statics.device)
+        self._meter, self._clock = Meter(self.statics.device), Clock(self.statics.device)
         self._segment = segment_length(layer_count) if options.rules.has_segments else 1
         self._plans = PlanCache(options, self._segment)
         self._plans.reprice(self.engines.current.host_seconds)
@@ -131,7 +133,7 @@ class Controller:
         if self.statics.form != before:
             self._settled.clear()
         if self.statics.device is not self._meter.device:
-            self._meter = Meter(self.statics.device)
+            self._meter, self._clock = Meter(self.statics.device), Clock(self.statics.device)
             self.budget.measure_device(self.statics)
         return self.statics
 
@@ -147,10 +149,13 @@ class Controller:
             self._change_engine()
         if self.statics.is_stale(self.updates.optimizers()):
             self._take_census()
+        self._clock.start()
         statics, meter, device = self.statics, self._meter, self.statics.device
         gradients, leftovers = statics.gradients_present(), _bytes_alive(self._outputs)
         known = statics.weights + statics.optimizer_present + statics.communication_present()
-        reading = meter.start_step(known + signature.size, gradients + leftovers)
+        reading = meter.start_step(
+            known + signature.size, gradients + leftovers, self._clock.seconds
+        )
         self.budget.holds_gradients |= gradients > 0
         self._headroom.note_start(reading, self._unfinished)
         self._unfinished = None
@@ -186,6 +191,8 @@ class Controller:
             statics.communication,
             self._link,
             math.inf if self.options.exact else limits.for_activations(signature.size),
+            self._clock,
+            self._make_room_to_learn,
             self._parallel.after_layer,
             self._parallel.allows_checkpoints and self._segment == 1,
             self.vocabulary,
@@ -203,6 +210,10 @@ class Controller:
             must_learn,
         )
         return context, equipment
+
+    def _make_room_to_learn(self, layer: Signature) -> None:
+        logits = _LOGIT_BYTES * layer.rows * self.vocabulary
+        self._headroom.make_room_to_learn(self._meter, self.budget.device_limit, layer.size, logits)
 
     def passing_bytes(self, context: StepContext) -> tuple[int, int]:
         """The gradients now; and those with what is left of the last step's outputs."""
@@ -293,7 +304,9 @@ class Controller:
             self._settled.clear()
         if planned is not None:
             self.reporter.show(planned, self.engines.use(result, context.is_compiled))
-        spent = 0.0 if self.statics.device.is_asynchronous else time.perf_counter() - start
+        spent = time.perf_counter() - start
+        if self.statics.device.is_asynchronous:  # The device may hide it, as the clock will find.
+            self._clock.closing, spent = spent * (result.trace is None), 0.0
         metrics = feedback.metrics(result, usage.total, spent, ran, self.budget, self.statics)
         if self.options.offload is not None:
             metrics["recompute/offloaded_mib"] = result.offloaded_bytes / MIB
@@ -322,7 +335,7 @@ class Controller:
         before, limits = context.plan.prediction, self._limits_now(context)
         planned = self._plans.lookup(context.form, context.dims, limits).prediction
         assert planned is not None
-        ran = ran.planner.same_choices(ran, ran.costs, limits)
+        ran = ran.planner.same_choices(ran, ran.costs, limits if before else limits.for_leanest())
         if before is not None and context.plan.is_exact:
             feedback.check_drift(self.notices, before, planned)
         # A learning step that held its logits could have done without, so it sets no minimum.

@@ -47,16 +47,13 @@ class _Token:
         _HELD.pop(id(self), None)
         if (forwards := self._forwards()) is not None:
             forwards.is_reached = True
-            if forwards.on_backward is not None:
-                forwards.on_backward()
 
 
 class Forwards:
     def __init__(self, on_all_freed: Callable[[], None]) -> None:
         self._on_all_freed: Callable[[], None] | None = on_all_freed
-        # Whether backward has come to a hooked output, and what to call each time that it does.
+        # Whether backward has come to a hooked output.
         self.is_reached = self.stops_short = False
-        self.on_backward: Callable[[], None] | None = None
         self._tokens: list[weakref.ref[_Token]] = []
         # The token of the forward that is running, and whether it is on a graph yet.
         self.running: _Token | None = None
@@ -128,4 +125,4 @@ class Forwards:
 
     def close(self) -> None:
         self._tokens.clear()
-        self.running = self.unhooked = self._on_all_freed = self.on_backward = None
+        self.running = self.unhooked = self._on_all_freed = None

@@ -10,6 +10,7 @@ import math
 import torch
 
 from recomp_plugin.devices import Device, Reading
+from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.runtime.notices import Notices
 from recomp_plugin.sizes import format_bytes
@@ -18,6 +19,9 @@ from recomp_plugin.sizes import format_bytes
 # which ``Device.margin`` covers, and changing ones ran out of memory at that limit.
 _WITH_CHANGING_SHAPES = 0.75
 _FOR_EACH_RETRY, _LEAST = 0.05, 0.6
+# Before a plan exists: a lean layer's backward takes this many times the bytes of its inputs, as
+# measured on Llama, or of what the step has taken so far.
+_OF_INPUTS, _OF_FORWARD = 40, 3
 # Of the activations of a plan that has run out of memory.
 _AFTER_FAILURE = 0.8
 
@@ -49,6 +53,13 @@ class Headroom:
         """A step has run out of memory under ``plan``, and the user may try again."""
         self.ceiling = min(self.ceiling, _AFTER_FAILURE * plan.profile.activation_peak)
 
+    def make_room_to_learn(self, meter: Meter, limit: int, inputs: int, logits: int) -> None:
+        """A layer is about to run with no plan, on so many bytes. Memory that has been split up
+        stays so, and this cannot wait for the step's peak to be known."""
+        if self._fragments is None and meter.device.fragments():
+            to_come = max(_OF_INPUTS * inputs, _OF_FORWARD * meter.activation_peak, logits)
+            self.make_room(meter.device, meter.beside + to_come, limit, shapes_change=False)
+
     def make_room(self, device: Device, peak: int, limit: int, shapes_change: bool) -> bool:
         """A step is about to take ``peak`` bytes. Return whether it must be planned again."""
         if peak <= _WITH_CHANGING_SHAPES * limit:
@@ -57,7 +68,7 @@ class Headroom:
             if device.fragments() and (done := device.defragment()):
                 self._notices.warn(
                     "fragmentation",
-                    f"A step needs {format_bytes(peak)} of the {format_bytes(limit)} that the "
+                    f"A step may need {format_bytes(peak)} of the {format_bytes(limit)} that the "
                     f"device can give, which leaves little for fragmentation. {done}",
                 )
             self._fragments = device.fragments()

@@ -20,6 +20,7 @@ from torch import nn
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter
+from recomp_plugin.execute.calibration import plain_call_seconds
 from recomp_plugin.execute.checkpoint import CheckpointExecutor
 from recomp_plugin.execute.compiled import CompiledExecutor
 from recomp_plugin.execute.executor import Engine, Executor, LayerCall
@@ -27,10 +28,10 @@ from recomp_plugin.execute.loss.watch import LossWatch
 from recomp_plugin.execute.offload.links import Link
 from recomp_plugin.execute.offload.offloader import Offloader
 from recomp_plugin.execute.python import TracingExecutor
-from recomp_plugin.planning.offload import ALL
-from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.placement import ALL, DEFERRED, LossHead
 from recomp_plugin.planning.program import CHECKPOINTED, KEEP_ALL, LayerProgram
 from recomp_plugin.planning.step_plan import CallKey, PlannedCall, StepPlan, StepResult
+from recomp_plugin.runtime.clock import Clock, Phase
 from recomp_plugin.runtime.forwards import Forwards
 from recomp_plugin.runtime.growth import Growth
 from recomp_plugin.runtime.passes import Passes
@@ -72,6 +73,9 @@ class Equipment(NamedTuple):
     link: Link | None
     # Above these activations, an unplanned step's logits are never made; infinite if it is exact.
     inexact_above: float
+    clock: Clock
+    # Is told of each layer call's inputs in a step with no plan, before it runs.
+    make_room: Callable[[Signature], None]
     # A parallel strategy's work after each layer.
     after_layer: Callable[[Tape, nn.Module, Any], None] | None
     allows_checkpoints: bool
@@ -96,8 +100,7 @@ class Step:
         if self._tracer is not None:
             self._executor = TracingExecutor(self._tracer)
         self.forwards = Forwards(self.close)
-        if self.meter.device.is_asynchronous:
-            self.forwards.on_backward = self.meter.mark_lag
+        self._clock, self._make_room = equipment.clock, equipment.make_room
         # Calls into the model after the first, unless a batch has told the size of them all.
         self.later_forwards = 0
         self.calls = 0
@@ -114,7 +117,6 @@ class Step:
         self.tape.offloads = self._after_layer is not None
         # Whether it is unknown where memory will peak.
         self._is_unsure = self._samples = True
-        self._forward_waits_for_host = True
 
     def follow(self, plan: StepPlan, reaches_loss: bool = True) -> None:
         self.plan, self.is_planned, self._reaches_loss = plan, True, reaches_loss
@@ -182,6 +184,10 @@ class Step:
         ):
             return
         loss.way, loss.least_bytes = plan.loss_head, 0 if is_planned else self._large_logits
+        if plan.prediction is not None and plan.prediction.planner.trace.loss_heads & DEFERRED:
+            loss.least_bytes = (
+                0  # A trace of this step must be like the one that it was planned by.
+            )
         if self._is_compiled:
             loss.way = LossHead.BLOCKS
         elif self._is_unsure and not (loss.way is LossHead.NEVER_MADE and plan.is_exact):
@@ -234,14 +240,16 @@ class Step:
                 executor = CheckpointExecutor(executor)
         if self._loss.defers:
             self._loss.enter_layer()
+        if plan.prediction is None:
+            self._make_room(signature)
         if self._offloader is not None:
-            self._offloader.before_layer()
+            self.tape.work.recording_seconds += time.perf_counter() - start
+            self._offloader.before_layer((args, kwargs))
+            start = time.perf_counter()
         is_watched = self._is_unsure or (self._samples and number == plan.peak_call)
-        checks_lag = self.calls >= len(plan.calls) and self.meter.device.is_asynchronous
-        if checks_lag:
-            self.meter.mark_lag()
 
         if executor is None:
+            self.tape.work.recording_seconds += time.perf_counter() - start
             output = forward(*args, **kwargs)
         else:
             fields = (
@@ -267,14 +275,18 @@ class Step:
                 self._pins_much[kind] = self._tracer.offer_checkpoint(kind, output)
 
         if self._offloader is not None:
-            count = ALL if planned is None or program is plan.leanest else planned.offloads
-            self._offloader.after_layer(output, count)
+            trips = ALL if planned is None or program is plan.leanest else planned.offloads
+            if trips is ALL:
+                self._offloader.hurry()
+            self._offloader.after_layer(output, trips)
+        start = time.perf_counter()
         if self._after_layer is not None:
             self._after_layer(self.tape, wrapper.module, output)
         if self._loss.defers:
             self._loss.leave_layer()
-        if checks_lag:
-            self._forward_waits_for_host = self.meter.waits_for_host()
+        if self.calls == len(plan.calls) and self.meter.device.is_asynchronous:
+            self._clock.split(1)
+            self.forwards.hook(output, partial(self._clock.split, 2))
         # Hooks cost time, so they go where the graph begins and around the predicted peak.
         if self._is_unsure:
             self.forwards.hook(output, self.meter.sample)
@@ -285,6 +297,7 @@ class Step:
             self.forwards.hook(output, self.meter.sample)
         elif not self.forwards.is_hooked:
             self.forwards.hook(output)
+        self.tape.work.recording_seconds += time.perf_counter() - start
         return output
 
     def _program(
@@ -397,7 +410,12 @@ class Step:
     def finish(self, passing: int) -> StepResult:
         """Call after the last backward, with the bytes of gradients and old outputs then."""
         start, result, meter = time.perf_counter(), self.result, self.meter
-        backward_waits_for_host = meter.waits_for_host()
+        result.seconds, result.overhead_seconds = self._clock.stop(
+            self._phases(), self._tracer is not None
+        )
+        prediction = self.plan.prediction
+        if self._is_compiled and (prediction is None or any(prediction.choices)):
+            result.overhead_seconds = math.nan  # Replays are fused into backward.
         if self._is_unsure or self._samples or not self._growth.is_on_course(result.at_backward):
             # A watched backward has seen every gradient arrive, an input's too.
             is_current = self._tracer is not None or result.was_watched
@@ -405,15 +423,18 @@ class Step:
             result.is_disturbed = meter.is_disturbed()
         result.beside = self._beside_at_start, self._beside_at_backward, meter.beside_with(passing)
         result.peak_bytes, result.activation_peak_bytes = meter.peak, meter.activation_peak
-        result.seconds, result.calls = meter.stop_step(), self.calls
-        result.growth, result.has_mark = self._growth.ratio, meter.has_mark
-        result.overhead_seconds = self._overhead(backward_waits_for_host)
+        result.calls, result.growth, result.has_mark = (
+            self.calls,
+            self._growth.ratio,
+            meter.has_mark,
+        )
         result.departed |= 0 < self.calls < len(self.plan.calls)
         self.end_forward()
         if self._loss.head is not None:
             self._loss.close()
         if self._tracer is not None:
             result.trace = self._tracer.finish()
+            result.trace.call_seconds = meter.device.is_asynchronous and plain_call_seconds()
             if self._link is not None:
                 result.trace.link = self._link.facts()
         if self._offloader is not None:
@@ -423,18 +444,19 @@ class Step:
         result.closing_seconds = time.perf_counter() - start
         return result
 
-    def _overhead(self, backward_waits_for_host: bool) -> float:
-        """The host's time only counts where the device was waiting for the host."""
+    def _phases(self) -> list[Phase]:
         prediction = self.plan.prediction
-        if self._is_compiled and (prediction is None or any(prediction.choices)):
-            return math.nan  # Replays are fused into backward.
         recording, rebuilding = self._engine.added_seconds(self.tape)
-        rebuilding *= backward_waits_for_host
-        if prediction is not None and self.meter.device.is_asynchronous:
-            rebuilding = max(rebuilding, prediction.replayed_seconds)
-        elif prediction is not None:
-            rebuilding += prediction.loss_seconds
-        return recording * self._forward_waits_for_host + rebuilding
+        head = 0.0 if prediction is None else prediction.loss_seconds
+        if prediction is None or not self.meter.device.is_asynchronous:
+            return [Phase(recording), Phase(0.0, head), Phase(rebuilding)]
+        # The device waits for the link about as long in either direction.
+        plain, stalled = prediction.plain_seconds, prediction.stalled_seconds / 2
+        return [
+            Phase(recording, stalled, plain[0]),
+            Phase(self._loss.host_seconds, head, plain[1]),
+            Phase(rebuilding, prediction.replayed_seconds - head + stalled, plain[2]),
+        ]
 
     def close(self) -> None:
         if self.is_open:

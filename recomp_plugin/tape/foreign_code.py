@@ -81,7 +81,9 @@ class ForeignCodeGuard:
     def expect_writable_saves(self) -> None:
         self.writable_node = next_node_number()
 
-    def is_in_pure_operator(self) -> bool:
+    def is_in_known_kernel(self) -> bool:
+        """Such a kernel may take addresses, as torch's own in Triton do, and writes only what its
+        schema declares."""
         return False
 
     @contextmanager
@@ -121,7 +123,7 @@ class ForeignCodeGuard:
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:
         """The address of ``memory`` is about to leave torch."""
-        if self.is_in_pure_operator():
+        if self.is_in_known_kernel():
             return
         if isinstance(memory, UntypedStorage):
             with unrecorded():

@@ -2,7 +2,8 @@
 
 A listed one has been read: it writes none of its inputs, leaves no state that a second call would
 change, and talks to no other rank. So Liger's rotary functions are absent, which write q and k, and
-so are its losses, which write the logits.
+so are its losses, which write the logits. So are those of flash-attn 4, which have the names of
+version 2's, and may run their caller's code and write a scheduler's counters.
 """
 
 from __future__ import annotations
@@ -13,11 +14,14 @@ from recomp_plugin.tape.operators import Operator
 
 _FLASH = """FlashAttnFunc FlashAttnQKVPackedFunc FlashAttnKVPackedFunc FlashAttnVarlenFunc
     FlashAttnVarlenQKVPackedFunc FlashAttnVarlenKVPackedFunc"""
-# By package.
+# By the module that defines them, or a package that holds it.
 _FUNCTIONS = {
     "bitsandbytes": "MatMul4Bit MatMul8bitLt MatMul8bitFp",
     "deepspeed": "LinearFunctionForZeroStage3",
-    "flash_attn": _FLASH,
+    "flash_attn.flash_attn_interface": _FLASH,
+    # Version 3, which is installed under either name.
+    "flash_attn_interface": _FLASH,
+    "flash_attn_3.flash_attn_interface": _FLASH,
     "liger_kernel": """LigerRMSNormFunction LigerFusedAddRMSNormFunction LigerLayerNormFunction
         LigerModulatedRMSNormFunction LigerGroupNormFunction LigerDyTFunction LigerSoftmaxFunction
         LigerSiLUMulFunction LigerFusedGateUpSiLUMulFunction LigerGELUMulFunction""",
@@ -57,7 +61,8 @@ class KnownKernels:
                 starts = (f"{each}.".replace(".", "_") for each in self._names)
                 found = any(flat.startswith(s) or f"_{s}default" in flat for s in starts)
             else:
-                found = name in _FUNCTIONS.get(module.partition(".")[0], "").split()
+                lists = (_FUNCTIONS.get(home, "") for home in (module, module.partition(".")[0]))
+                found = any(name in names.split() for names in lists)
                 found = found or function in self._classes or self._is_named(f"{module}.{name}")
             self._answers[function] = found
         return self._answers[function]

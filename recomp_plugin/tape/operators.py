@@ -140,6 +140,7 @@ class Operator:
         self.written_arguments = written
         self.writes = bool(written) or self.foreign or self.batch_norm
         self.transfers = base in ("_to_copy", "copy")
+        self.casts = base == "_to_copy"
         self.draws_mask = base in _MASKS
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.convolves, self.recurs = base in _CONVOLUTIONS, base == _RECURRENT

@@ -30,11 +30,11 @@ class Packer(ForeignCodeGuard):
         self.layer = layer
         self.chained = chained
         self._saves_left = 0
-        self._stream = tape.device.stream()
+        self.stream = tape.device.stream()
 
     def _on_stream(self) -> bool:
         """Work on a side stream is left alone: a rebuild would not be ordered with it."""
-        return self._stream is None or self._stream == self.tape.device.stream()
+        return self.stream is None or self.stream == self.tape.device.stream()
 
     def _dropped_here(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
         value = self.tape.values.get(id(storage))

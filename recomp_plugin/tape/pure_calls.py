@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from recomp_plugin._torch.autograd import takes_context
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import above_modes, excluded_keys, no_dispatch_modes
-from recomp_plugin._torch.settings import Setting, restored
+from recomp_plugin._torch.settings import RandomState, Setting, random_state, restored
 from recomp_plugin._torch.tensors import (
     has_memory,
     tensors_in,
@@ -86,18 +86,23 @@ class _Call:
         self._first: Any = context, args, kwargs
         self._leaves, self._layout = tree_flatten((args, kwargs))
         self.tensors: list[Tensor] = []
-        self._places: list[tuple[int, bool]] = []
+        # By its place among the leaves, each tensor's index. A function may ask whether two of its
+        # arguments are one object, so one that is given twice is listed once.
+        self._places: dict[int, int] = {}
+        indices: dict[int, int] = {}
         self._versions: list[tuple[Tensor, int]] = []
         for place, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor) and _is_held_itself(leaf):
                 self._versions.append((leaf, version_of(leaf)))
             elif isinstance(leaf, Tensor):
-                self.tensors.append(leaf)
-                self._places.append((place, leaf.requires_grad))
-                self._leaves[place] = None
+                if id(leaf) not in indices:
+                    indices[id(leaf)] = len(self.tensors)
+                    self.tensors.append(leaf)
+                self._places[place], self._leaves[place] = indices[id(leaf)], None
+        self._need_gradients = [tensor.requires_grad for tensor in self.tensors]
         self._keys = excluded_keys()
         self._generator: torch.Generator | None = None
-        self.random: tuple[Any, Tensor] | None = None
+        self.random: RandomState | None = None
         self.result: Any = None
 
     def prepare(self) -> None:
@@ -128,11 +133,13 @@ class _Call:
         return (*fresh, *[None] * _RESULTS)[:_RESULTS]
 
     def _run_first(self, context: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        state = self._generator_state()
+        before = self._generator_state()
+        with no_dispatch_modes():
+            random = self._generator and random_state(self._generator)
         self.result = self._forward(*([] if context is None else [context]), *args, **kwargs)
         with no_dispatch_modes():
-            if state is not None and not torch.equal(state, self._generator_state()):
-                self.random = self._generator, state
+            if random is not None and not torch.equal(before, self._generator_state()):
+                self.random = random
         return context, self.result
 
     def _generator_state(self) -> Any:
@@ -144,8 +151,10 @@ class _Call:
             if version_of(weight) != version:
                 raise anchor_changed("?", self._name, weight.shape)
         leaves = list(self._leaves)
-        for (place, needs_gradient), tensor in zip(self._places, tensors, strict=True):
-            leaves[place] = tensor.detach().requires_grad_(needs_gradient)
+        pairs = zip(tensors, self._need_gradients, strict=True)
+        given = [tensor.detach().requires_grad_(is_needed) for tensor, is_needed in pairs]
+        for place, index in self._places.items():
+            leaves[place] = given[index]
         args, kwargs = tree_unflatten(leaves, self._layout)
         context = None if self._needs is None else _Context(self._needs)
         with restored(self._settings, self._wanted, self.random):

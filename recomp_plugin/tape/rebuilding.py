@@ -61,8 +61,7 @@ def _requests(layer: LayerRecord, target: Value, node: int) -> list[list[Value]]
     by_node: dict[int, list[Value]] = {node: [target]}
     unlikely = []
     for reference in reversed(layer.saves):
-        if (save := reference()) is not None:
-            value = save.value
+        if (save := reference()) is not None and (value := save.value) is not None:
             is_kept = value.pinned is not None or value.parked is not None
             if save.node > node or is_kept or value.original() is not None:
                 unlikely.append(value)
@@ -131,9 +130,8 @@ def _replay(
     if overwrites:
         # While the original lives, the data may be the original, and more readers may come.
         first = recipe.reads[0].value
-        overwrites = (
-            is_final and first.readers == 1 and not first.saved and first.original() is None
-        )
+        is_alone = first.readers == 1 and not (first.saved or first.is_shared)
+        overwrites = is_final and is_alone and first.original() is None
     results = run(recipe, overwrites)
     for index, value in outputs.items():
         data = results[index]

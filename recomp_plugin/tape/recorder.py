@@ -22,11 +22,12 @@ from recomp_plugin._torch.autograd import innermost_hooks
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import LayerListener, current
 from recomp_plugin._torch.modes import Mode
-from recomp_plugin._torch.settings import SETTINGS, read_settings
+from recomp_plugin._torch.settings import SETTINGS, random_state, read_settings
 from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in, version_of
 from recomp_plugin.devices import device_for
-from recomp_plugin.planning.placement import RECOMPUTE
+from recomp_plugin.planning.placement import KEEP, RECOMPUTE
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
+from recomp_plugin.tape.convolutions import FELL_BACK, FailureWatch
 from recomp_plugin.tape.hooks import Hooks
 from recomp_plugin.tape.operators import OPERATORS, Operator, operator
 from recomp_plugin.tape.packer import Packer
@@ -47,7 +48,8 @@ class Unreplayable(Exception):
 class Recorder(Packer, Mode):
     """Records one call of one layer."""
 
-    _is_in_pure_operator = False
+    # The operator whose kernel is running.
+    _running: Operator | None = None
 
     def __init__(
         self, tape: Tape, layer: LayerRecord, program: LayerProgram, chained: bool = False
@@ -83,6 +85,7 @@ class Recorder(Packer, Mode):
         self.end_saving()
         if "hooks" in vars(self):
             self.hooks.close()
+        self.tape.casts.forget()
         self.tape.forget_dead_values()
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -106,11 +109,23 @@ class Recorder(Packer, Mode):
             return NotImplemented  # The subclass runs first; its plain operators come back here.
         self._work.operators += 1
         op = OPERATORS.get(id(func)) or operator(func)
-        if not op.only_views:
+        if op.only_views:
+            return op.call(*args, **kwargs) if kwargs else op.call(*args)
+        if op.foreign:
+            op = self.tape.hazards.kernels.facts(op)
+        outer = self._running
+        try:
+            self._running = op
+            if self.stream is not None and not self._on_stream():
+                self.tape.note_side_stream((args, kwargs))
+                self.tape.note_side_stream(result := self._attend(op, args, kwargs or _NO_KWARGS))
+                return result
             if self._quiet[self.position] is not op or op.writes or self.function_depth:
                 return self._attend(op, args, kwargs or _NO_KWARGS)
             self.position += 1
-        return op.call(*args, **kwargs) if kwargs else op.call(*args)
+            return op.call(*args, **kwargs) if kwargs else op.call(*args)
+        finally:
+            self._running = outer
 
     def is_on_path(self, op: Operator) -> bool:
         """Paths leave out foreign code, whose insides the two engines see differently."""
@@ -118,12 +133,6 @@ class Recorder(Packer, Mode):
 
     def _attend(self, op: Operator, args: Any, kwargs: Any) -> Any:
         self.end_saving()
-        if op.foreign and (op := self.tape.hazards.kernels.facts(op)).is_pure:
-            try:
-                self._is_in_pure_operator = True
-                return self._attend(op, args, kwargs)
-            finally:
-                self._is_in_pure_operator = False
         if op.reshapes:
             self.tape.before_reshape(args[0])
         elif self.is_on_path(op) and (action := self._advance(op)) and not op.pin:
@@ -132,8 +141,8 @@ class Recorder(Packer, Mode):
             self._before_operator_writes(op, args, kwargs)
         return op.call(*args, **kwargs)
 
-    def is_in_pure_operator(self) -> bool:
-        return self._is_in_pure_operator
+    def is_in_known_kernel(self) -> bool:
+        return self._running is not None and not self._running.foreign
 
     def _advance(self, op: Operator) -> Action | None:
         position, hooked = self.position, self.program.hooked
@@ -164,7 +173,7 @@ class Recorder(Packer, Mode):
 
     def set_function_depth(self, depth: int) -> None:
         self._hook_everything()
-        self.function_depth = depth
+        self.function_depth, self.layer.has_functions = depth, True
 
     def _before_operator_writes(self, op: Operator, args: Any, kwargs: Any) -> None:
         if op.counts_early:
@@ -185,14 +194,45 @@ class Recorder(Packer, Mode):
         called = time.perf_counter()
         result = op.call(*args, **kwargs)
         start += time.perf_counter() - called
-        if recipe is not None:
+        if op.casts and (recipe is not None or action.placement is KEEP):
+            self._finish_cast(recipe, op, args, kwargs, result)
+        elif recipe is not None:
             self._finish_recipe(recipe, op, args, result)
-        elif action.placement is not RECOMPUTE and self._on_stream():
+        elif action.placement in STORED_FORMS and self._on_stream():
             self._store(op, action, tensors_in(result)[-1])
         self._work.recording_seconds += time.perf_counter() - start
         return result
 
+    def _finish_cast(
+        self, recipe: Recipe | None, op: Operator, args: Any, kwargs: Any, result: Tensor
+    ) -> None:
+        """With no ``recipe``, the result is kept, for later casts to share."""
+        source, casts = args[0], self.tape.casts
+        is_comparable = self.can_be_shared(op, args, kwargs, result)
+        if recipe and is_comparable and (shared := casts.recipe_for(self.layer, source, result)):
+            self._drop(shared, 0, result)
+            if (value := self.tape.dropped(result.untyped_storage())) is not None:
+                value.is_shared = True
+            return
+        if recipe is not None:
+            self._finish_recipe(recipe, op, args, result)
+        if is_comparable:
+            held = self._input(result)
+            casts.note(source, result, held.value if isinstance(held, Read) else held)
+
+    def can_be_shared(self, op: Operator, args: Any, kwargs: Any, result: Tensor) -> bool:
+        """Whether the result of a cast is known from its source's storage and version."""
+        source = args[0]
+        return (
+            all(is_plain(tensor) and not tensor.is_inference() for tensor in (source, result))
+            and not self.why_pinned(op, args, kwargs)
+            and source.untyped_storage().resizable()
+            and not self.tape.is_exposed(source.untyped_storage())
+        )
+
     def _finish_recipe(self, recipe: Recipe, op: Operator, args: Any, result: Any) -> None:
+        if recipe.failures is not None and not recipe.failures.saw_none():
+            return
         for index, output in enumerate(result if isinstance(result, tuple | list) else (result,)):
             if isinstance(output, Tensor):
                 self._drop(recipe, index, output)
@@ -222,7 +262,7 @@ class Recorder(Packer, Mode):
             )
 
     def _recipe(self, op: Operator, args: Any, kwargs: Any, copies: int) -> Recipe:
-        if (op.conditional or self._stream is not None) and self.why_pinned(op, args, kwargs):
+        if (op.conditional or self.stream is not None) and self.why_pinned(op, args, kwargs):
             raise Unreplayable
         given = list(args)
         if op.batch_norm and args[5]:
@@ -252,7 +292,9 @@ class Recorder(Packer, Mode):
         if op.random and op.draws(args):
             generator = generator_for(args, kwargs)
             assert generator is not None
-            recipe.random = generator, generator.get_state()
+            recipe.random = random_state(generator)
+        if op.convolves and args[0].is_cuda:
+            recipe.failures = FailureWatch(device_for(args[0].device), args[6])
         return recipe
 
     def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
@@ -267,6 +309,8 @@ class Recorder(Packer, Mode):
                 return "copies between devices"
         if op.ordered_on_cpu and not (args[0].is_cpu or _is_deterministic()):
             return "on a GPU it repeats only under deterministic algorithms"
+        if op.convolves and args[0].is_cuda and not self.tape.hazards.convolutions.agree(op, args):
+            return FELL_BACK
         if op.random and op.draws(args):
             if generator_for(args, kwargs) is None:
                 return "its generator cannot be rewound"

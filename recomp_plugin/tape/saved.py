@@ -5,6 +5,7 @@ Invariant: unpacking gives the bytes that plain training would see, or raises wh
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from recomp_plugin._torch import modes
+from recomp_plugin._torch.autograd import is_last_read
 from recomp_plugin._torch.tensors import set_data, version_of
 from recomp_plugin.errors import saved_tensor_changed
 from recomp_plugin.tape.rebinding import source_of
@@ -98,7 +100,7 @@ class Dropped:
         self.source = source_of(tensor)
         self.node = self.source.saved_at
         self.geometry = geometry_of(detached)
-        self.value = value
+        self.value: Value | None = value
         self.tape = tape
         self.version = version_of(detached)
         value.saved = True
@@ -108,16 +110,26 @@ class Dropped:
         layer_saves.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:
-        tensor = self._unpack()
+        value = self.value
+        assert value is not None, "one of torch's nodes has read a saved tensor twice"
+        tensor = self._unpack(value)
         if self.is_writable and self.source.rebound is None:
             with modes.kernels_only():
                 self.tape.protect_anchors(tensor.untyped_storage())
-                if self.value.readers:
+                if value.readers:
                     return view_storage(tensor.untyped_storage().clone(), self.geometry)
+        if is_last_read(sys._getframe().f_back):  # noqa: SLF001
+            self.let_go()
         return tensor
 
-    def _unpack(self) -> Tensor:
-        value, version = self.value, version_of(self.version_alias)
+    def let_go(self) -> None:
+        """A rebuilt tensor then goes when its node has used it, as under torch's checkpoint. The
+        engine only releases it after summing the node's broadcast gradients, which can peak."""
+        if self.value is not None and self.value.data is not None:
+            self.value = None
+
+    def _unpack(self, value: Value) -> Tensor:
+        version = version_of(self.version_alias)
         if version != self.version:
             raise saved_tensor_changed(value.layer.name, self.geometry[1], version, self.version)
         if self.source.rebound is not None:

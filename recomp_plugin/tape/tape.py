@@ -19,8 +19,10 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import after_backward, graph_is_retained
 from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
-from recomp_plugin._torch.tensors import count_holders
+from recomp_plugin._torch.tensors import count_holders, tensors_in
 from recomp_plugin.devices import Device
+from recomp_plugin.tape.casts import Casts
+from recomp_plugin.tape.convolutions import EngineTrials
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.rebinding import follow_rebinding
 from recomp_plugin.tape.rebuilding import clear_retained, rebuild
@@ -46,6 +48,9 @@ class ObservedHazards:
     # not repeat: away from a traced path nothing tells its calls apart, so all are kept.
     unrepeatable_calls: set[Hashable] = field(default_factory=set)
     unrepeatable: set[str] = field(default_factory=set)
+    # Whether code between the layers has worked on a side stream.
+    has_side_streams: bool = False
+    convolutions: EngineTrials = field(default_factory=EngineTrials)
     kernels: KnownKernels = field(default_factory=KnownKernels)
 
 
@@ -75,7 +80,13 @@ class NativeTape(Protocol):
 
     def note_rebinding(self, tensor: Tensor) -> None: ...
 
-    def ask_of_operators(self, is_known: Callable[[Any], bool]) -> None: ...
+    def note_side_stream(self, storage: UntypedStorage) -> None: ...
+
+    def is_on_side_stream(self, storage: UntypedStorage) -> bool: ...
+
+    def ask_of_operators(
+        self, is_known: Callable[..., bool], agree: Callable[..., bool]
+    ) -> None: ...
 
     def take_held(self) -> list[UntypedStorage]: ...
 
@@ -112,6 +123,10 @@ class Tape:
         self.anchors: dict[int, list[weakref.ref[Anchor]]] = {}
         # Storages whose address has left torch, so that they can change at any time.
         self.exposed: dict[int, weakref.ref[UntypedStorage]] = {}
+        # The stream that the step began on, and the storages that others have used.
+        self.stream = device.stream()
+        self._on_side_streams: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self.casts = Casts()
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self.in_forward = False
         # Whether every save goes through the hooks, and is listed here with every anchor.
@@ -166,6 +181,15 @@ class Tape:
         if self.native is not None:
             self.native.note_exposure(storage)
 
+    def note_side_stream(self, tensors: Any) -> None:
+        """That stream may use them for as long as plain training holds them, so they stay."""
+        for storage in map(storage_of, tensors_in(tensors)):
+            if storage is not None:
+                self._on_side_streams.add(storage)
+                self._retire(storage)
+                if self.native is not None:
+                    self.native.note_side_stream(storage)
+
     def before_write(self, storage: UntypedStorage) -> None:
         self.before_native_write(storage)
         if self.native is not None:
@@ -174,6 +198,9 @@ class Tape:
     def before_native_write(self, storage: UntypedStorage) -> None:
         """The Python engine's half of ``before_write``."""
         self._protect(storage, 0)
+        self._retire(storage)
+
+    def _retire(self, storage: UntypedStorage) -> None:
         value = self.values.pop(id(storage), None)
         if value is not None and value.original() is storage:
             value.original = _gone
@@ -215,6 +242,7 @@ class Tape:
         return self.regathers_weights and id(storage) in GATHERED
 
     def _protect(self, storage: UntypedStorage, counted: int) -> None:
+        self.casts.forget()
         for reference in self.anchors.pop(id(storage), ()):
             anchor = reference()
             if anchor is not None:
@@ -237,7 +265,10 @@ class Tape:
         return [holder for holder in own if type(holder) is not Anchor or holder.is_intact()]
 
     def holds_alone(self, storage: UntypedStorage) -> bool:
-        count = 0 if self.native is None else self.native.count_holders(storage)
+        native = self.native
+        if storage in self._on_side_streams or (native and native.is_on_side_stream(storage)):
+            return False
+        count = 0 if native is None else native.count_holders(storage)
         count += len(self._holders_of(storage))
         return count == count_holders(storage) and not self.is_exposed(storage)
 

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from recomp_plugin._torch.modes import call_below_modes, count_dispatch_modes
-from recomp_plugin._torch.settings import Setting, read_settings, restored
+from recomp_plugin._torch.settings import RandomState, Setting, read_settings, restored
 from recomp_plugin._torch.tensors import alias, version_of
 from recomp_plugin.errors import anchor_changed, replay_differs
+from recomp_plugin.tape.convolutions import FailureWatch
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
@@ -37,12 +38,14 @@ _sequence = itertools.count()
 class LayerRecord:
     """What is left of one call of one layer until its backward. Values compare it by identity."""
 
-    __slots__ = ("is_watched", "name", "saves", "stages")
+    __slots__ = ("has_functions", "is_watched", "name", "saves", "stages")
 
     def __init__(self, name: str, is_watched: bool = False) -> None:
         self.name = name
         # Whether the tape's watcher is told of its rebuilds.
         self.is_watched = is_watched
+        # Whether it has run a custom autograd function.
+        self.has_functions = False
         # Weak references to what autograd holds in place of dropped tensors.
         self.saves: list[Callable[[], Any]] = []
         # What remains of its rebuild program, the next stage last.
@@ -99,6 +102,7 @@ class Value:
         "data",
         "digest",
         "handed_on",
+        "is_shared",
         "layer",
         "original",
         "parked",
@@ -119,6 +123,8 @@ class Value:
         self.digest: int | None = None
         self.readers = 0
         self.saved = False
+        # Whether its data may be another value's too, so that no replay may overwrite that.
+        self.is_shared = False
         # For sqrt: the version and probed bytes of a layer's output, as it left the layer.
         self.handed_on: tuple[int, bytes | None] | None = None
 
@@ -155,6 +161,7 @@ class Recipe:
         "args",
         "call",
         "can_overwrite",
+        "failures",
         "kwargs",
         "layer",
         "operator",
@@ -176,7 +183,7 @@ class Recipe:
         kwargs: dict[str, Any],
         reads: list[Read],
     ) -> None:
-        """With no ``operator``, ``call`` restores a value from a stored form."""
+        """With no ``operator``, ``call`` restores a value from a stored form, or shares another."""
         self.layer = layer
         self.operator = operator
         self.call = call
@@ -186,7 +193,8 @@ class Recipe:
         self.order = next(_sequence)
         self.settings: tuple[Setting, ...] = ()
         self.wanted_settings: list[Any] = []
-        self.random: tuple[torch.Generator, Tensor] | None = None
+        self.random: RandomState | None = None
+        self.failures: FailureWatch | None = None
         # A few bytes of a random result, which another thread's draw may have got ahead of.
         self.probed: bytes | None = None
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []
@@ -230,11 +238,15 @@ class Recipe:
             kwargs, random = kwargs | {"generator": generator_at(random[1])}, None
         if count_dispatch_modes():
             call = partial(call_below_modes, operator and operator.func, call)
+        if self.failures is not None:
+            self.failures.begin_replay()
         if random is None and read_settings(self.settings) == self.wanted_settings:
             result = call(*args, **kwargs)
         else:
             with restored(self.settings, self.wanted_settings, random):
                 result = call(*args, **kwargs)
+        if self.failures is not None:
+            self.failures.end_replay(self.layer.name)
         results = tuple(result) if isinstance(result, tuple | list) else (result,)
         if self.probed and self.probed != probe(results[0], results[0].untyped_storage()):
             raise replay_differs(self.layer.name, self.name)

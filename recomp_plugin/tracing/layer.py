@@ -7,6 +7,8 @@ fingerprint.
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,12 +17,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from recomp_plugin._torch.autograd import innermost_hooks, next_node_number
+from recomp_plugin._torch.autograd import innermost_hooks, is_last_read, next_node_number
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin._torch.modules import running_module
 from recomp_plugin._torch.operators import schema_of
-from recomp_plugin._torch.tensors import is_weight, tensors_in
+from recomp_plugin._torch.tensors import count_holders, is_weight, tensors_in
+from recomp_plugin.devices import Work
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Kind, Operation, Origin, Save, TracedCall
@@ -30,13 +33,21 @@ from recomp_plugin.tape.placements.packed import PackedMask
 from recomp_plugin.tape.pure_calls import has_drawn
 from recomp_plugin.tape.rebinding import Source, source_of
 from recomp_plugin.tape.recorder import SHARED_GENERATOR, Recorder, Unreplayable, can_overwrite
-from recomp_plugin.tape.saved import Kept, Wrapped
-from recomp_plugin.tape.storage import covers_storage, fingerprint, is_plain, storage_of
+from recomp_plugin.tape.saved import Dropped, Kept, Wrapped
+from recomp_plugin.tape.storage import (
+    covers_storage,
+    fingerprint,
+    geometry_of,
+    is_plain,
+    storage_of,
+)
 from recomp_plugin.tape.values import LayerRecord, Recipe
 from recomp_plugin.tracing.ledger import Entry, Ledger
 from recomp_plugin.tracing.notes import Notes
 from recomp_plugin.tracing.repeats import can_try_draw
 
+# Sharing a cast's result takes the host this part of a replay's time.
+_SHARING_CALLS = 0.5
 _FOREIGN = "given to a custom function or foreign kernel"
 
 
@@ -62,13 +73,17 @@ class TracedLayer(Recorder):
         self._kept_off_path = set()
         self._unrepeatable = ""
         self._may_have_drawn = True
+        # The version that each cast has made, by all that decides its bits.
+        self._casts: dict[Hashable, int] = {}
 
     def start(self) -> None:
         self._notes.layer, self._may_have_drawn = self, True
 
     def stop(self) -> bool:
         self._notes.layer = None
-        self._ledger.trace.last_layer_end = self._call.end = self._ledger.tick()
+        trace, self._call.has_functions = self._ledger.trace, self.layer.has_functions
+        trace.last_layer_end = self._call.end = self._ledger.tick()
+        trace.head_costs = len(trace.flops), len(trace.flops)
         return True
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -93,6 +108,13 @@ class TracedLayer(Recorder):
         return super()._recipe(op, args, kwargs, copies)
 
     def trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        try:
+            self._running = op  # For the calls that try it and time it, too.
+            return self._trace_call(op, args, kwargs, inputs)
+        finally:
+            self._running = None
+
+    def _trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         notes, ledger, call = self._notes, self._ledger, self._call
         self.end_saving()
         if notes.is_real and self.tape.hazards.draws:
@@ -139,6 +161,8 @@ class TracedLayer(Recorder):
         if not pin:
             notes.timings.note_time(key, notes.call_seconds)
             notes.timings.note_call(cost, key, op, inputs + outputs, ledger.trace.flops[cost])
+            if notes.is_real and self.tape.device.is_asynchronous:
+                notes.timings.time_on_device(self.tape.device, key, op, args, kwargs)
 
         operation = Operation(
             op.name,
@@ -155,7 +179,9 @@ class TracedLayer(Recorder):
         )
         operation.module = self._names.get(id(running_module()), "")
         recipe = self._recipe_of(outputs)
-        operation.was_dropped = recipe is not None and recipe.operator is not None
+        operation.was_dropped = recipe is not None and (op.casts or recipe.operator is not None)
+        if op.casts and not pin and self.can_be_shared(op, args, kwargs, result):
+            self._note_cast(operation, args[0], result)
         if self.is_on_path(op):
             call.path.append(op)
         if not self.hooks.are_innermost:
@@ -170,6 +196,23 @@ class TracedLayer(Recorder):
         if pin in ("", SHARED_GENERATOR) and operation.outputs and is_plain(outputs[-1]):
             self._offer_stored_form(operation, op, outputs[-1])
         return result
+
+    def _note_cast(self, operation: Operation, source: Tensor, result: Tensor) -> None:
+        """One that repeats another is rebuilt from that one's result, for nothing."""
+        key = self.tape.casts.round, *operation.inputs, geometry_of(source), geometry_of(result)
+        first = self._casts.setdefault(key, operation.outputs[0])
+        if first != operation.outputs[0]:
+            operation.inputs, operation.repeats, operation.scratch = [first], True, []
+            operation.cost = self._extra_cost(Work(0, 0, None, 0.0), _SHARING_CALLS)
+
+    def _extra_cost(self, work: Work, host_calls: float) -> int:
+        trace = self._ledger.trace
+        cost = len(trace.flops)
+        trace.flops.append(work.flops)
+        trace.extra_costs.append(cost)
+        trace.host_calls[cost] = host_calls
+        self._notes.timings.note_work(cost, work)
+        return cost
 
     def _check_unwritten(self, op: Operator, inputs: list[Tensor]) -> None:
         for entry, tensor in zip(map(self._ledger.find, inputs), inputs, strict=True):
@@ -219,13 +262,10 @@ class TracedLayer(Recorder):
         form, offer = next((pair for pair in offers if pair[1] is not None), (None, None))
         if form is None or offer is None:
             return
-        ledger, trace, now = self._ledger, self._ledger.trace, operation.time
-        shape, cost = tuple(tensor.shape), len(trace.flops)
+        ledger, now, shape = self._ledger, operation.time, tuple(tensor.shape)
         stored = ledger.new_version(ledger.allocate(offer.bytes, Origin.PLAN, now, now, shape))
         scratch = ledger.allocate(offer.scratch_bytes, Origin.PLAN, NEVER, NEVER, shape)
-        trace.extra_costs.append(cost)
-        trace.flops.append(offer.flops)
-        self._notes.timings.note_call(cost, form.placement, None, [tensor, tensor], offer.flops)
+        cost = self._extra_cost(Work(offer.bytes_moved, offer.flops, None, 0.0), offer.kernels)
         value, operation.outputs[-1] = operation.outputs[-1], stored
         self._call.operations.append(
             Operation(
@@ -310,7 +350,9 @@ class TracedLayer(Recorder):
 
 def _resume(call: TracedCall, ledger: Ledger, _: Any) -> None:
     if ledger.trace.end == NEVER:
-        call.resumed = min(call.resumed, ledger.before_next)
+        call.resumed, trace = min(call.resumed, ledger.before_next), ledger.trace
+        if call is trace.calls[-1]:
+            trace.head_costs = trace.head_costs[0], len(trace.flops)
 
 
 def _leaves_rows_unwritten(left: Tensor, right: Tensor, ends: Tensor | None = None) -> bool:
@@ -335,14 +377,20 @@ class _TracedSave:
         self._packed = packed
         self._save = save
         self._ledger = notes.ledger
-        self._unpacked = notes.nodes.unpacked
+        self._unpacked, self._in_use = notes.nodes.unpacked, notes.nodes.in_use
 
     def unpack(self) -> Any:
         if self._ledger.trace.end == NEVER:
             self._save.unpacked.append(self._ledger.tick())
         tensor = self._packed.unpack()
-        if torch.is_grad_enabled() and (storage := storage_of(tensor)) is not None:
+        storage = storage_of(tensor)
+        if torch.is_grad_enabled() and storage is not None:
             self._unpacked.add(storage)
+        if storage is not None and is_last_read(sys._getframe().f_back):  # noqa: SLF001
+            if isinstance(self._packed, Dropped):
+                self._packed.let_go()
+            is_new = tensor is not getattr(self._packed, "tensor", None)
+            self._in_use.append((self._save, weakref.ref(storage), count_holders(storage) - is_new))
         return tensor if self._source.rebound is None else self._source.rebound
 
     def __del__(self) -> None:

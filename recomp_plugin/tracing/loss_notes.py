@@ -88,7 +88,8 @@ class LossNotes:
         trace.flops.append(flops)
         trace.extra_costs.append(cost)
         trace.loss_costs[cost] = ways
-        self._timings.note_work(cost, Work(moved, flops, dtype, 0.0))
+        # On a CPU, a pass over blocks costs what the cache saves.
+        self._timings.note_work(cost, Work(moved, flops, dtype, 0.0), is_free_on_host=dtype is None)
 
     def offer(self, ways: Ways) -> None:
         if self._ledger is not None:

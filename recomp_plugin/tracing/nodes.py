@@ -18,10 +18,10 @@ from torch import Tensor, UntypedStorage
 
 from recomp_plugin._torch.autograd import BackwardPass, next_node_number, number_of
 from recomp_plugin._torch.modes import Mode
-from recomp_plugin._torch.tensors import Deferred, local, tensors_in
+from recomp_plugin._torch.tensors import Deferred, count_holders, local, tensors_in
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.placement import LossHead
-from recomp_plugin.planning.trace import NEVER, Origin
+from recomp_plugin.planning.trace import NEVER, Origin, Save
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tracing.ledger import Ledger
 
@@ -65,6 +65,9 @@ class NodeWatch:
         self._rebuilt = 0
         # What this step's own layers have handed to a backward that builds a graph.
         self.unpacked: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # The saves that the running node has read for the last time, each with its storage and how
+        # many hold that beside the node.
+        self.in_use: list[tuple[Save, weakref.ref[UntypedStorage], int]] = []
         self._arrived: set[tuple[Any, int]] = set()
         self._sums: dict[tuple[Any, int], int] = {}
 
@@ -95,6 +98,12 @@ class NodeWatch:
     def note_level(self) -> None:
         if self.active and self._outside and self._meter is not None:
             self._level = self._meter.read()
+
+    def note_uses(self) -> None:
+        """Call before an operator: the node may have done with what it read."""
+        for save, reference, others in self.in_use:
+            if (storage := reference()) is None or count_holders(storage) <= others:
+                save.used = min(save.used, self._ledger.time + 0.5)
 
     def note_inputs(self, tensors: list[Tensor]) -> None:
         """Enter what a node that untraced code made turns out to have saved."""
@@ -149,6 +158,7 @@ class NodeWatch:
 
     def _exit(self, node: Any, gradients: Any, _: Any) -> None:
         ledger = self._ledger
+        self.in_use.clear()
         if not self._mode.stop():
             time = ledger.tick()
             for gradient in tensors_in(gradients):

@@ -125,8 +125,17 @@ class Notes:
             size = sum(tensor.nbytes for tensor in outputs)
             self._collective = ledger.allocate(size, Origin.STEP, now, NEVER)
         counts = dense or all(isinstance(t, Deferred) or is_plain(t) for t in (*inputs, *outputs))
-        self.trace.flops.append(op.flops(args, inputs, outputs) if counts else 0.0)
+        cost, flops = len(self.trace.flops), op.flops(args, inputs, outputs) if counts else 0.0
+        self.trace.flops.append(flops)
+        if self.is_real and device.is_asynchronous:
+            self.timings.note_call(cost, None, op, inputs + outputs, flops)
         return result, [ledger.allocate(size, Origin.STEP, now, now + 0.25) for size in terms]
+
+    def note_side_stream(self, tensors: list[Tensor]) -> None:
+        self.tape.note_side_stream(tensors)
+        for entry in filter(None, map(self.ledger.find, tensors)):
+            entry.buffer.on_side_stream = True
+            self.tape.hazards.has_side_streams |= self.layer is None
 
     def end_collective(self, now: float) -> None:
         """The backend's thread lets go of a result when it pleases, at worst at the next call."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import no_dispatch_modes, under_fake_tensors
-from recomp_plugin._torch.settings import restored
+from recomp_plugin._torch.settings import random_state, restored
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.devices.base import Device
 from recomp_plugin.planning.trace import Kind
@@ -88,7 +88,7 @@ class Repeats:
         generator = None if under_fake_tensors() else self._device.generator()
         scratch = Scratch(self._device)
         is_modelled = not self._device.is_asynchronous and all(t.is_cpu for t in tensors_in(args))
-        random = None if generator is None else (generator, generator.get_state())
+        random = generator and random_state(generator)
         layer = current.layer
         try:
             current.layer = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ class Signature(NamedTuple):
     # The bytes of each tensor, and of them all.
     sizes: tuple[int, ...]
     size: int
+
+    @property
+    def rows(self) -> int:
+        """Of the first tensor, such as tokens."""
+        rank = next((item for item in self.form if type(item) is int), 0)
+        return math.prod(self.dims[: max(0, rank - 1)])
 
 
 def signature_of(args: Any, kwargs: Any) -> Signature:

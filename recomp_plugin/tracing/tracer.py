@@ -6,7 +6,6 @@ and none is kept alive by being watched. ``layer`` adds what happens inside the 
 
 from __future__ import annotations
 
-import math
 import sys
 import time
 from collections.abc import Container, Iterator
@@ -23,6 +22,7 @@ from recomp_plugin._torch.modes import Mode, under_fake_tensors
 from recomp_plugin._torch.tensors import Deferred, has_own_dispatch, tensors_in
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.checkpoint import pins_much
+from recomp_plugin.planning.placement import STAYS, Trip
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.trace import NEVER, Origin, Trace, TracedCall
 from recomp_plugin.planning.unexplained import stretches
@@ -95,10 +95,10 @@ class Tracer(Mode):
         call.needs_checkpoint = pins_much(self.trace, call, {entry.index for entry in entries})
         return call.needs_checkpoint
 
-    def note_offload(self, data: Tensor) -> None:
-        """The last layer call has had the storage of ``data`` sent away."""
-        self.trace.calls[-1].offloaded += 1
-        if (entry := self.ledger.find(data)) is not None:
+    def note_offload(self, data: Tensor, trip: Trip) -> None:
+        """The last layer call's next largest storage, that of ``data``, is on this trip."""
+        self.trace.calls[-1].offloaded += (trip,)
+        if trip != STAYS and (entry := self.ledger.find(data)) is not None:
             entry.was_offloaded = True
             entry.unreferenced = min(entry.unreferenced, self.ledger.time + 0.5)
 
@@ -124,8 +124,8 @@ class Tracer(Mode):
     ) -> Recorder:
         inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in signature.sizes]
         call = TracedCall(key, signature.form, self.ledger.tick(), inputs, forward=forward)
-        rank = next((item for item in signature.form if type(item) is int), 0)
-        call.rows = math.prod(signature.dims[: max(0, rank - 1)])
+        call.rows = signature.rows
+        call.on_side_stream = self.tape.device.stream() != self.tape.stream
         self.trace.calls.append(call)
         self.notes.read_allocator()
         return TracedLayer(self.notes, call, program, chained)
@@ -144,7 +144,7 @@ class Tracer(Mode):
 
     def finish(self) -> Trace:
         trace = self.trace
-        trace.end = self.ledger.tick()
+        trace.end, trace.has_side_streams = self.ledger.tick(), self.tape.hazards.has_side_streams
         self.notes.end_collective(trace.end)
         self.notes.read_allocator()
         if self._meter is not None and self._meter.is_disturbed():
@@ -200,6 +200,7 @@ class Tracer(Mode):
         notes, ledger, in_forward = self.notes, self.ledger, not self.nodes.active
         inputs = tensors_in((args, kwargs))
         if not in_forward:
+            self.nodes.note_uses()
             self.nodes.note_inputs(inputs)
         elif op.name != "lift_fresh":  # Its input is a new constant, made behind the dispatcher.
             notes.entries(inputs)
@@ -219,6 +220,9 @@ class Tracer(Mode):
             for tensor in op.written(args, kwargs) if is_written else ():
                 notes.write(tensor)
             result, _ = notes.call(op, args, kwargs, inputs, lambda: op.call(*args, **kwargs))
+        stream = self.tape.stream if self.layer is None else self.layer.stream
+        if in_forward and stream is not None and stream != self.tape.device.stream():
+            notes.note_side_stream([*inputs, *tensors_in(result)])
         if op.base in _SELECTS and self._is_real and in_forward:
             self._note_selection(inputs[-1] if op.base == "nonzero" else _mask(inputs[1:]))
         return result

@@ -48,8 +48,11 @@ class Capture {
     const bool is_ordered =
         context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
     if (op.ordered_on_cpu && !arguments[0].toTensor().is_cpu() && !is_ordered) return nullptr;
+    const bool is_cudnn = op.convolves && arguments[0].toTensor().is_cuda();
+    if (is_cudnn && !tape_.engines_agree(op, arguments)) return nullptr;
     auto recipe = std::make_shared<Recipe>();
     recipe->op = &op;
+    if (is_cudnn) recipe->failures.emplace(arguments[0].toTensor().device(), arguments[6].toBool());
     if (draws(op, arguments)) {
       auto generator = generator_for(arguments);
       if (!generator) return nullptr;
@@ -71,6 +74,7 @@ class Capture {
   }
 
   void finish(const std::shared_ptr<Recipe>& recipe, Arguments results) {
+    if (recipe->failures && !recipe->failures->saw_none()) return;
     const Operator& op = *recipe->op;
     std::optional<bool> is_cpu;
     for (size_t index = 0; index < results.size(); ++index) {
@@ -87,6 +91,29 @@ class Capture {
     if (first && first->value && first->argument == 0 && first->member < 0) {
       recipe->can_overwrite = op.in_place || (op.twin && takes_place_of(results[0], *first));
     }
+  }
+
+  // Nothing if the result of this cast is not known from its source's storage and version.
+  std::optional<CastSource> source_of_cast(Arguments arguments) const {
+    const at::Tensor& source = arguments[0].toTensor();
+    const bool is_watched = source.storage().resizable() && !tape_.is_exposed(source.storage());
+    if (!is_watched || source.is_inference() || !on_stream() || crosses_devices(arguments))
+      return std::nullopt;
+    return CastSource(source);
+  }
+
+  // With no `recipe`, the result is kept, for later casts to share.
+  void finish_cast(const std::shared_ptr<Recipe>& recipe, const CastSource& source,
+                   Arguments results) {
+    const at::Tensor& result = results[0].toTensor();
+    if (!is_plain(result)) return;
+    if (const Cast* first = recipe ? tape_.casts.find(source, result) : nullptr) {
+      return share(*first, result);
+    }
+    if (recipe) finish(recipe, results);
+    const auto* value = tape_.dropped(result.storage());
+    tape_.casts.note(
+        {source, Geometry(result), value ? *value : nullptr, value ? at::Tensor() : result});
   }
 
   void pack_mask(const Operator& op, Arguments results) {
@@ -123,6 +150,19 @@ class Capture {
            Geometry(tensor) == input.geometry && tensor.storage().nbytes() == input.value->bytes;
   }
 
+  void share(const Cast& first, const at::Tensor& result) {
+    auto recipe = std::make_shared<Recipe>();
+    Input& input = recipe->inputs.emplace_back(0, -1, result);
+    if ((input.value = first.value)) {
+      ++input.value->readers;
+      input.value->is_shared = true;
+    } else {
+      add_anchor(recipe, first.kept, false);
+    }
+    drop(recipe, 0, result);
+    if (const auto* value = tape_.dropped(result.storage())) (*value)->is_shared = true;
+  }
+
   // `copies` loses a bit for each tensor that is read. Returns whether the call can be replayed.
   bool add_input(const std::shared_ptr<Recipe>& recipe, Arguments arguments,
                  const at::Tensor& tensor, size_t argument, int member, uint64_t& copies) {
@@ -146,6 +186,14 @@ class Capture {
       return true;
     }
     if (is_target) return false;  // It would have to be copied, which frees nothing.
+    add_anchor(recipe, tensor, must_copy);
+    return true;
+  }
+
+  // For the last input of `recipe`.
+  void add_anchor(const std::shared_ptr<Recipe>& recipe, const at::Tensor& tensor, bool must_copy) {
+    const Storage& storage = tensor.storage();
+    Input& input = recipe->inputs.back();
     input.anchor.storage = storage;
     input.anchor.version = Version(tensor);
     input.anchor.probed = probe(storage, input.geometry);
@@ -155,7 +203,6 @@ class Capture {
     } else {
       tape_.add_anchor(recipe, recipe->inputs.size() - 1);
     }
-    return true;
   }
 
   void drop(const std::shared_ptr<Recipe>& recipe, size_t index, const at::Tensor& tensor) {

@@ -1,6 +1,7 @@
 // Keep a mask of zeros and ones as one bit per element, as `tape/placements/packed.py` does.
 #pragma once
 
+#include <ATen/ops/add.h>
 #include <ATen/ops/arange.h>
 
 #include "memory.h"
@@ -12,31 +13,39 @@ class PackedMask {
   // `mask` covers its storage.
   explicit PackedMask(const at::Tensor& mask) : count_(mask.numel()), dtype_(mask.scalar_type()) {
     KernelsOnly guard;
-    const at::Tensor flags = at::empty({(count_ + 63) / 64 * 64}, mask.options().dtype(at::kChar));
-    flat(flags.storage(), at::kChar)
-        .copy_(flat(mask.storage(), dtype_ == at::kBool ? at::kChar : dtype_));
-    if (count_ % 64) flags.narrow(0, count_, flags.numel() - count_).zero_();
-    bits_ = flags.view(at::kLong).view({8, -1}).bitwise_left_shift_(shifts(flags)).sum(0);
+    Storage flags = mask.storage();
+    const int64_t padded = (count_ + 63) / 64 * 64;
+    if (padded != count_ || dtype_ != at::kBool) {
+      flags = at::empty({padded}, mask.options().dtype(at::kChar)).storage();
+      stretch(flags, at::kChar, count_)
+          .copy_(stretch(mask.storage(), dtype_ == at::kBool ? at::kChar : dtype_, count_));
+      if (padded != count_) stretch(flags, at::kChar, padded - count_, count_).zero_();
+    }
+    for (int64_t planes = 4; planes; planes /= 2) {
+      const int64_t half = planes * padded / 64;
+      bits_ = at::add(stretch(flags, at::kLong, half), stretch(flags, at::kLong, half, half),
+                      1 << planes);
+      flags = bits_.storage();
+    }
   }
 
   Storage restore() const {
     constexpr int64_t kLowestBits = 0x0101010101010101;
-    const at::Tensor planes = bits_.bitwise_right_shift(shifts(bits_)).bitwise_and_(kLowestBits);
+    const at::Tensor shifts = at::arange(8, bits_.options()).unsqueeze(1);
+    const at::Tensor planes = bits_.bitwise_right_shift(shifts).bitwise_and_(kLowestBits);
     if (c10::elementSize(dtype_) == 1 && c10::isIntegralType(dtype_, true)) return planes.storage();
-    return flat(planes.storage(), at::kChar).to(dtype_).storage();
+    return stretch(planes.storage(), at::kChar, count_).to(dtype_).storage();
   }
 
  private:
-  at::Tensor flat(const Storage& storage, at::ScalarType dtype) const {
+  static at::Tensor stretch(const Storage& storage, at::ScalarType dtype, int64_t count,
+                            int64_t start = 0) {
     Geometry geometry;
     geometry.dtype = dtype;
-    geometry.sizes = {count_};
+    geometry.sizes = {count};
     geometry.strides = {1};
+    geometry.offset = start;
     return geometry.on(storage);
-  }
-
-  static at::Tensor shifts(const at::Tensor& like) {
-    return at::arange(8, like.options().dtype(at::kLong)).unsqueeze(1);
   }
 
   int64_t count_;

@@ -77,6 +77,8 @@ PYBIND11_MODULE(recomp_native, module) {
       .def("protect_anchors", if_available(&Tape::protect_anchors))
       .def("note_escape", if_available(&Tape::note_escape))
       .def("note_exposure", if_available(&Tape::note_exposure))
+      .def("note_side_stream", if_available(&Tape::note_side_stream))
+      .def("is_on_side_stream", if_available(&Tape::is_on_side_stream))
       .def("note_rebinding", if_available(&Tape::note_rebinding))
       .def("take_held", if_available(&Tape::take_held))
       .def("count_holders", if_available(&Tape::count_holders))
@@ -96,7 +98,7 @@ PYBIND11_MODULE(recomp_native, module) {
       .def("hand_on", &Recorder::hand_on)
       .def("set_function_depth", &Recorder::set_function_depth)
       .def("expect_writable_saves", &Recorder::expect_writable_saves)
-      .def("is_in_pure_operator", &Recorder::is_in_pure_operator)
+      .def("is_in_known_kernel", &Recorder::is_in_known_kernel)
       .def("call_after_saves", &Recorder::call_after_saves);
 
   py::class_<WriteGuard>(module, "WriteGuard", py::module_local())

@@ -63,7 +63,7 @@ struct Operator {
   bool in_place = false, fills = false, batch_norm = false, needs_statistics = false;
   bool transfers = false, random = false, draws_mask = false, heavy = false;
   bool convolves = false, recurs = false, is_clone = false, is_safe_softmax = false;
-  bool is_pure = false, ordered_on_cpu = false;
+  bool is_pure = false, ordered_on_cpu = false, casts = false;
   int dropout_at = -1, generator_at = -1;
   c10::SmallVector<size_t, 2> written_arguments;
   bool is_composite = false;
@@ -108,23 +108,16 @@ struct Operator {
 namespace detail {
 
 inline void read_facts(Operator& op, py::handle facts) {
-  const std::pair<const char*, bool*> flags[] = {{"only_views", &op.only_views},
-                                                 {"reshapes", &op.reshapes},
-                                                 {"foreign", &op.foreign},
-                                                 {"pin", &op.pinned},
-                                                 {"writes", &op.writes},
-                                                 {"in_place", &op.in_place},
-                                                 {"fills", &op.fills},
-                                                 {"batch_norm", &op.batch_norm},
-                                                 {"transfers", &op.transfers},
-                                                 {"random", &op.random},
-                                                 {"draws_mask", &op.draws_mask},
-                                                 {"heavy", &op.heavy},
-                                                 {"convolves", &op.convolves},
-                                                 {"needs_statistics", &op.needs_statistics},
-                                                 {"recurs", &op.recurs},
-                                                 {"is_pure", &op.is_pure},
-                                                 {"ordered_on_cpu", &op.ordered_on_cpu}};
+  const std::pair<const char*, bool*> flags[] = {
+      {"only_views", &op.only_views}, {"reshapes", &op.reshapes},
+      {"foreign", &op.foreign},       {"pin", &op.pinned},
+      {"writes", &op.writes},         {"in_place", &op.in_place},
+      {"fills", &op.fills},           {"batch_norm", &op.batch_norm},
+      {"transfers", &op.transfers},   {"random", &op.random},
+      {"draws_mask", &op.draws_mask}, {"heavy", &op.heavy},
+      {"convolves", &op.convolves},   {"needs_statistics", &op.needs_statistics},
+      {"recurs", &op.recurs},         {"is_pure", &op.is_pure},
+      {"casts", &op.casts},           {"ordered_on_cpu", &op.ordered_on_cpu}};
   for (auto [name, flag] : flags) *flag = py::bool_(py::object(facts.attr(name)));
   op.name = py::cast<std::string>(facts.attr("name"));
   op.identity = number_of(py::cast<std::string>(facts.attr("identity")));

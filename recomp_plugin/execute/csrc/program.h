@@ -8,7 +8,8 @@
 
 namespace recomp {
 
-enum class Placement { kKeep, kRecompute, kPack };
+// A cast that is lent is kept, and later casts that repeat it may share its memory.
+enum class Placement { kKeep, kRecompute, kPack, kLend };
 
 struct Action {
   Placement placement = Placement::kKeep;

@@ -163,7 +163,8 @@ inline void run_call(const std::shared_ptr<Recipe>& recipe, bool overwrites, boo
   if (overwrites) {
     // While the original lives, more readers may come.
     const Value& first = *recipe->inputs[0].value;
-    overwrites = is_final && first.readers == 1 && !first.is_saved && !first.has_original();
+    overwrites = is_final && first.readers == 1 && !first.is_saved && !first.is_shared &&
+                 !first.has_original();
   }
   const Layer& layer = *outputs[0].second->layer;
   const auto results = replay(*recipe, layer, overwrites);

@@ -48,6 +48,7 @@ class Recorder : public Observer {
     stop();
     after_saves_ = py::object();
     tape_->recording_thread.reset();
+    tape_->casts.forget();
     tape_->forget_dead_values();
     raise_failure();
     return {cursor_.has_departed(), cursor_.is_lost(), obstacle_};
@@ -58,12 +59,15 @@ class Recorder : public Observer {
   }
 
   // How many custom functions are running, or having their tensors saved.
-  void set_function_depth(int depth) { function_depth_ = depth; }
+  void set_function_depth(int depth) {
+    function_depth_ = depth;
+    layer_->has_functions = true;
+  }
 
   // A known function is about to save its tensors, which its backward may overwrite.
   void expect_writable_saves() { writable_node_ = at::sequence_number::peek(); }
 
-  bool is_in_pure_operator() const { return open_.call && open_.op->is_pure; }
+  bool is_in_known_kernel() const { return open_.call && (open_.op->is_pure || !open_.is_opaque); }
 
   // Calls `callback` after `count` more saves, or else at the next operator.
   void call_after_saves(int count, py::object callback) {
@@ -77,6 +81,8 @@ class Recorder : public Observer {
     saved->layer = layer_;
     saved->tape = tape_;
     saved->may_be_written = function_depth_ || saved->node == writable_node_;
+    saved->is_read_once =
+        !saved->may_be_written && open_.call && open_.op->handle && !open_.is_opaque;
     if (function_depth_) {
       keep(saved, true);
       if (after_saves_ && --saves_left_ == 0) end_saving();
@@ -93,10 +99,11 @@ class Recorder : public Observer {
     const Operator* op = nullptr;
     Placement placement = Placement::kKeep;
     std::shared_ptr<Recipe> recipe;
+    std::optional<CastSource> cast;
     c10::SmallVector<Storage, 2> written;
     // Whether calls inside it may write more than its schema says.
     bool is_opaque = false;
-    bool has_muted_hooks = false, skips_calls = false;
+    bool has_muted_hooks = false, skips_calls = false, is_aside = false;
     // The number of the autograd node that it may make.
     uint64_t node = 0;
   };
@@ -136,6 +143,8 @@ class Recorder : public Observer {
     open_.node = at::sequence_number::peek();
     open_.is_opaque = !is_usual || op->foreign;
     if (after_saves_ && !op->only_views) end_saving();
+    open_.is_aside = !capture_.on_stream();
+    if (open_.is_aside) note_side_stream(arguments);
     // Traces leave out a layer's own backward, and work that torch hides, such as making a
     // constant.
     const bool is_on_path = !(op->foreign || op->only_views || op->reshapes || function_depth_ ||
@@ -166,6 +175,15 @@ class Recorder : public Observer {
     if (open.placement == Placement::kRecompute) {
       open.recipe = capture_.begin(*open.op, arguments, action.copies);
     }
+    if (open.op->casts && (open.recipe || open.placement == Placement::kLend)) {
+      open.cast = capture_.source_of_cast(arguments);
+    }
+  }
+
+  void note_side_stream(Arguments arguments) {
+    each_tensor(arguments, [&](const at::Tensor& tensor, size_t, int) {
+      if (const Storage* storage = storage_of(tensor)) tape_->note_side_stream(*storage);
+    });
   }
 
   void before_inner(const at::RecordFunction& call) {
@@ -224,7 +242,10 @@ class Recorder : public Observer {
     const Arguments stack(call.outputs().data(), call.outputs().size());
     if (stack.size() < op.result_count || stack.empty()) return;  // The kernel has thrown.
     const Arguments results = last(stack, op.result_count);
-    if (open.recipe) {
+    if (open.is_aside) note_side_stream(results);
+    if (open.cast) {
+      capture_.finish_cast(open.recipe, *open.cast, results);
+    } else if (open.recipe) {
       capture_.finish(open.recipe, results);
     } else if (open.placement == Placement::kPack) {
       capture_.pack_mask(op, results);

@@ -20,7 +20,10 @@ inline at::Tensor resolve(const Recipe& recipe, Input& input, const Layer& layer
     if (!data || !geometry.fits(data)) raise("replay_differs", layer.name, recipe.name());
     return geometry.on(copies ? whole_copy(data) : data);
   }
-  if (input.anchor.parked) return geometry.on(input.anchor.parked->for_recipe());
+  if (input.anchor.parked) {
+    const Storage back = input.anchor.parked->for_recipe();
+    return geometry.on(copies ? whole_copy(back) : back);
+  }
   if (!input.anchor.storage) {
     return at::empty_strided(geometry.sizes, geometry.strides,
                              at::dtype(geometry.dtype).device(input.device));
@@ -28,7 +31,7 @@ inline at::Tensor resolve(const Recipe& recipe, Input& input, const Layer& layer
   if (!input.is_intact()) {
     raise("anchor_changed", layer.name, recipe.name(), at::IntArrayRef(geometry.sizes));
   }
-  return geometry.on(input.anchor.storage);
+  return geometry.on(copies ? whole_copy(input.anchor.storage) : input.anchor.storage);
 }
 
 inline torch::jit::Stack arguments_of(Recipe& recipe, const Layer& layer, bool overwrites) {
@@ -67,16 +70,13 @@ inline void call_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrite
   const Operator& op = *recipe.op;
   py::gil_scoped_release released;
   at::AutoGradMode grad_mode(recipe.trains);
-  std::optional<RandomState> present;
+  std::shared_ptr<void> rewound;
   if (recipe.random && op.generator_at >= 0 && recipe.random->generator.device().is_cpu()) {
     stack[op.generator_at] = recipe.random->private_copy();
   } else if (recipe.random) {
-    present.emplace(recipe.random->generator);
-    recipe.random->apply();
+    rewound = recipe.random->rewind();
   }
-  const auto rewind = c10::make_scope_exit([&] {
-    if (present) present->apply();
-  });
+  if (recipe.failures) recipe.failures->begin_replay();
   if (op.is_safe_softmax) {
     safe_softmax(stack);
   } else {
@@ -105,6 +105,9 @@ inline c10::SmallVector<Storage, 3> replay(Recipe& recipe, const Layer& layer, b
   {
     KernelsOnly guard;
     if (recipe.mask) return {recipe.mask->restore()};
+    // A custom function's backward may overwrite either of the two.
+    if (!recipe.op)
+      return {detail::resolve(recipe, recipe.inputs[0], layer, layer.has_functions).storage()};
     stack = detail::arguments_of(recipe, layer, overwrites);
     if (has_modes) shown = stack;
     if (recipe.settings.hold()) {
@@ -113,6 +116,7 @@ inline c10::SmallVector<Storage, 3> replay(Recipe& recipe, const Layer& layer, b
       recipe.settings.run_under([&] { detail::call_kernel(recipe, stack, overwrites); });
     }
   }
+  if (recipe.failures && !recipe.failures->saw_none()) raise("out_of_memory", layer.name);
   if (recipe.probed && recipe.probed != probe(stack[0].toTensor())) {
     raise("replay_differs", layer.name, recipe.name());
   }

@@ -76,18 +76,38 @@ class Settings {
   py::handle restore_;
 };
 
+// Where a generator stood.
 struct RandomState {
   at::Generator generator;
+  // A CUDA generator's state is swapped whole: after `set_state`, cuDNN's RNNs would seed their
+  // dropout again.
+  at::Generator whole;
   at::Tensor state;
 
   explicit RandomState(at::Generator source) : generator(std::move(source)) {
     std::scoped_lock lock(generator.mutex());
-    state = generator.get_state();
+    if (generator.device().is_cuda()) {
+      whole = generator.clone();
+    } else {
+      state = generator.get_state();
+    }
   }
 
-  void apply() {
+  // The generator stands there again for as long as the result lives.
+  auto rewind() {
     std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    const at::Generator present =
+        whole.defined() ? generator.graphsafe_get_state() : at::Generator();
+    const at::Tensor present_state = whole.defined() ? at::Tensor() : generator.get_state();
+    put(whole.defined() ? whole.clone() : whole, state);
+    return std::shared_ptr<void>(nullptr, [=, this](void*) {
+      std::scoped_lock relock(generator.mutex());
+      put(present, present_state);
+    });
+  }
+
+  void put(const at::Generator& other, const at::Tensor& other_state) {
+    other.defined() ? generator.graphsafe_set_state(other) : generator.set_state(other_state);
   }
 
   // A CPU generator that no other thread can draw from, or be disturbed through.

@@ -9,6 +9,7 @@
 #include <thread>
 #include <unordered_set>
 
+#include "casts.h"
 #include "rebuild.h"
 
 // From `graph_task.h`, which would bring in every operator and double the time to compile.
@@ -43,6 +44,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::optional<std::thread::id> recording_thread;
   // The identities of the operators that are kept wherever a layer is off its program's path.
   std::unordered_set<int> unrepeatable;
+  Casts casts;
   // Operator calls that were seen, saved tensors that passed through the hooks, and time taken.
   int64_t call_count = 0, save_count = 0;
   double recording_seconds = 0, rebuilding_seconds = 0;
@@ -51,8 +53,18 @@ class Tape : public std::enable_shared_from_this<Tape> {
     return !recording_thread || *recording_thread == std::this_thread::get_id();
   }
 
-  // `is_known` says of a foreign operator's Python facts whether it is pure.
-  void ask_of_operators(py::object is_known) { is_known_ = std::move(is_known); }
+  // `is_known` says of a foreign operator's Python facts whether it is pure, and `agree` of a
+  // convolution and its arguments whether backward's thread would give the same bits.
+  void ask_of_operators(py::object is_known, py::object agree) {
+    is_known_ = std::move(is_known);
+    agree_ = std::move(agree);
+  }
+
+  bool engines_agree(const Operator& op, Arguments arguments) {
+    if (!failures_on(arguments[0].toTensor().device())) return true;
+    py::gil_scoped_acquire gil;
+    return agree_ && py::cast<bool>(agree_(op.described, to_python(arguments)));
+  }
 
   const Operator* facts_of(const Operator* op) {
     if (!op->as_pure || !is_known_) return op;
@@ -137,6 +149,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   }
 
   void protect_anchors(const Storage& storage, int64_t counted = 0) {
+    casts.forget();
     for (auto& [recipe, input] : readers_of(storage)) recipe->inputs[input].snapshot(counted);
     anchors_.erase(storage.unsafeGetStorageImpl());
   }
@@ -149,6 +162,16 @@ class Tape : public std::enable_shared_from_this<Tape> {
     values_.erase(found);
     value->is_overwritten = true;
     if (value->is_saved) value->pinned = storage;
+  }
+
+  // That stream may use `storage` for as long as plain training holds it, so it stays.
+  void note_side_stream(const Storage& storage) {
+    on_side_streams_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+    retire(storage);
+  }
+
+  bool is_on_side_stream(const Storage& storage) {
+    return on_side_streams_.contains(storage.unsafeGetStorageImpl());
   }
 
   void before_write(const Storage& storage) {
@@ -195,7 +218,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // The step is over. Saved tensors that remain can still be rebuilt.
   void close() {
     watcher_ = py::none();
-    is_known_ = py::object();
+    is_known_ = agree_ = py::object();
     sources_.clear();
   }
 
@@ -263,14 +286,14 @@ class Tape : public std::enable_shared_from_this<Tape> {
     if (std::exchange(retained_layer_, layer) != layer) clear_retained(retained_);
   }
 
-  py::object watcher_, is_known_;
+  py::object watcher_, is_known_, agree_;
   std::unordered_map<const Operator*, bool> known_;
   std::recursive_mutex rebuilding_;
   std::unordered_map<Address, std::shared_ptr<Value>> values_;
   std::unordered_multimap<Address, std::pair<std::weak_ptr<Recipe>, size_t>> anchors_;
   std::unordered_multimap<Address, std::weak_ptr<Saved>> kept_;
   std::vector<WeakStorage> newly_held_;
-  std::unordered_map<Address, WeakStorage> exposed_;
+  std::unordered_map<Address, WeakStorage> exposed_, on_side_streams_;
   std::vector<std::weak_ptr<Saved>> sources_;
   Retained retained_;
   std::shared_ptr<Layer> retained_layer_;
@@ -279,6 +302,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
 // The storage of a saved tensor that has been dropped or parked.
 inline Storage storage_for(Saved& saved) {
   const std::shared_ptr<Value> value = saved.value;
+  TORCH_CHECK(value || saved.parked, "one of torch's nodes has read a saved tensor twice");
   if (const auto parked = value ? value->parked : saved.parked) {
     OwnWork own;
     return parked->for_autograd(saved.may_be_written);
@@ -293,6 +317,17 @@ inline Storage storage_for(Saved& saved) {
   return data;
 }
 
+// Whether the engine itself is asking, and no Python code, in a pass that then frees the graph.
+inline bool is_last_read() {
+  static const py::handle engine = py::object(services.attr("engine_code")).release();
+  if (torch::autograd::get_current_graph_task_keep_graph()) return false;
+  if (torch::autograd::get_current_graph_task_id() == -1) return false;
+  PyFrameObject* caller = PyEval_GetFrame();
+  return !caller ||
+         py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(caller)))
+             .is(engine);
+}
+
 // Gives the bytes that plain training would see, or raises what it would raise.
 inline at::Tensor unpack(Saved& saved) {
   if (!saved.version.holds()) {
@@ -304,6 +339,9 @@ inline at::Tensor unpack(Saved& saved) {
   const bool is_kept = saved.kept.defined();
   const at::Tensor tensor = is_kept ? saved.kept : saved.geometry.on(storage_for(saved));
   const Storage* storage = saved.may_be_written ? storage_of(tensor) : nullptr;
+  // A rebuilt tensor then goes when its node has used it, as under torch's checkpoint. The engine
+  // only releases it after summing the node's broadcast gradients, which can peak.
+  if (saved.is_read_once && saved.value && saved.value->data && is_last_read()) saved.value.reset();
   if (!storage) return tensor;
   if (saved.tape->is_available()) {
     OwnWork own;

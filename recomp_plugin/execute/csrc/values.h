@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "convolutions.h"
 #include "masks.h"
 #include "settings.h"
 
@@ -24,6 +25,8 @@ struct Layer {
   std::vector<std::weak_ptr<Saved>> saves;
   // What remains of its rebuild program.
   std::shared_ptr<Schedule> schedule;
+  // Whether it has run a custom autograd function.
+  bool has_functions = false;
 };
 
 // A storage at one version, which the tape does not keep alive.
@@ -39,6 +42,8 @@ struct Value {
   std::shared_ptr<Parked> parked;
   std::atomic<int> readers = 0;
   bool is_saved = false, is_overwritten = false;
+  // Whether its data may be another value's too, so that no replay may overwrite that.
+  bool is_shared = false;
   // For sqrt: the version and probe of a layer's output, as it left the layer.
   std::optional<std::pair<int64_t, uint64_t>> handed_on;
 
@@ -119,7 +124,8 @@ struct Input {
   }
 };
 
-// One operator call, with its tensors taken out of `arguments`. Or with no `op`, a packed mask.
+// One operator call, with its tensors taken out of `arguments`. With no `op`, it is a packed mask,
+// or else it gives the memory of its one input.
 struct Recipe {
   const Operator* op = nullptr;
   std::optional<PackedMask> mask;
@@ -128,6 +134,7 @@ struct Recipe {
   c10::SmallVector<std::pair<size_t, std::weak_ptr<Value>>, 1> outputs;
   Settings settings;
   std::optional<RandomState> random;
+  std::optional<FailureWatch> failures;
   // A few bytes of a random result, which another thread's draw may have got ahead of.
   std::optional<uint64_t> probed;
   // Its place among the layer's recipes.
@@ -143,7 +150,7 @@ struct Recipe {
     }
   }
 
-  std::string name() const { return op ? op->name : "restore"; }
+  std::string name() const { return op ? op->name : mask ? "restore" : "share"; }
 };
 
 // What autograd is given in place of a tensor that it saves: the tensor, or a dropped value.
@@ -159,6 +166,8 @@ struct Saved {
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> source;
   // Whether it is a custom function's, whose backward may overwrite it.
   bool may_be_written = false;
+  // Whether it belongs to one of torch's own nodes, which read each once.
+  bool is_read_once = false;
   std::shared_ptr<Layer> layer;
   std::shared_ptr<class Tape> tape;
 };

@@ -8,7 +8,7 @@ Label smoothing, soft targets and more than two dimensions are left to torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from recomp_plugin._torch.modes import under_forward_mode, under_functorch, unre
 from recomp_plugin._torch.operators import aten, log_softmax, log_softmax_backward
 from recomp_plugin._torch.tensors import Deferred, has_own_dispatch, is_batched
 from recomp_plugin.execute.loss.rows import block_rows
+from recomp_plugin.execute.loss.trials import passes_trial
 from recomp_plugin.planning.placement import BLOCKS, DEFERRED, WHOLE
 from recomp_plugin.tape.storage import is_plain
 
@@ -36,11 +37,11 @@ class BlockedCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(log_p, target, weight, total)
         ctx.reduction, ctx.ignore = reduction, ignore
         ctx.set_materialize_grads(False)
-        # For the tracer: backward holds two gradients, of the whole or of one block.
+        # For the tracer: backward holds two gradients of the whole, or one of a block.
         rows, row_bytes = len(logits), logits.shape[1] * logits.itemsize
         ctx.loss_head_workspace = {
             WHOLE: (2 * rows * row_bytes, tuple(logits.shape)),
-            DEFERRED | BLOCKS: (2 * min(rows, block_rows(rows)) * row_bytes, ()),
+            DEFERRED | BLOCKS: (min(rows, block_rows(rows)) * row_bytes, ()),
         }
         return loss, log_p
 
@@ -48,7 +49,8 @@ class BlockedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, grad_log_p: Tensor | None) -> tuple[Any, ...]:
         log_p, target, weight, total = ctx.saved_tensors
 
-        def gradient(rows: slice) -> Tensor:
+        def gradient(rows: slice, into: Tensor | None = None) -> Tensor:
+            """``into`` holds these rows of ``log_p``, and is overwritten."""
             inner = grad_log_p
             if grad is not None:
                 part = grad[rows] if ctx.reduction == 0 else grad
@@ -56,21 +58,31 @@ class BlockedCrossEntropy(torch.autograd.Function):
                     part, log_p[rows], target[rows], weight, ctx.reduction, ctx.ignore, total
                 )
                 inner = inner if grad_log_p is None else grad_log_p + inner
-            result: Tensor = log_softmax_backward(inner, log_p[rows], 1, log_p.dtype)
-            return result
+            if into is not None:
+                log_softmax_backward(inner, into, 1, log_p.dtype, out=into)
+            return (
+                log_softmax_backward(inner, log_p[rows], 1, log_p.dtype) if into is None else into
+            )
+
+        def trial() -> Iterator[tuple[Tensor, Tensor]]:
+            rows = slice(block_rows(1) * (len(log_p) > block_rows(1)), block_rows(1) + 2)
+            yield gradient(slice(rows.stop))[rows], gradient(rows, log_p[rows].clone())
 
         if grad is None and grad_log_p is None:
             return (None,) * 5
         if torch.is_grad_enabled() or grad is None or grad_log_p is not None or is_batched(grad):
             return gradient(slice(None)), None, None, None, None
         # Hidden from the tracer, so that a trace has the same form for any number of blocks.
-        read_again = pass_keeps_graph()
-        result = torch.empty_like(log_p) if read_again else log_p.detach()
+        with unrecorded():
+            is_exact = passes_trial(("blocks", log_p.device, log_p.dtype, log_p.shape[1]), trial)
+        if not is_exact:
+            return gradient(slice(None)), None, None, None, None
+        result = log_p.clone() if pass_keeps_graph() else log_p.detach()
         step = block_rows(len(log_p))
         with unrecorded():
             for start in range(0, len(log_p), step):
                 rows = slice(start, start + step)
-                result[rows] = gradient(rows)
+                gradient(rows, result[rows])
         return result, None, None, None, None
 
 
@@ -121,7 +133,9 @@ def cross_entropy(
             head.in_cross_entropy = False
     if input.nbytes < least_bytes:
         return original(input, *rest)
-    loss: Tensor = BlockedCrossEntropy.apply(input, *rest)[0]
+    # Torch's own makes two nodes. Their count decides the order of a backward that has been built
+    # on two threads, as a gradient penalty's is on a GPU.
+    loss: Tensor = BlockedCrossEntropy.apply(input.view_as(input), *rest)[0]
     return loss
 
 

@@ -7,6 +7,7 @@ three questions are answered from the results. Only that changes any bits.
 
 from __future__ import annotations
 
+import time
 import weakref
 from typing import Any
 
@@ -20,7 +21,14 @@ from recomp_plugin.execute.loss.cell import Cell, begin_pass
 from recomp_plugin.execute.loss.projection import Projection, after_node
 from recomp_plugin.execute.loss.rows import Map, Pass, Placed, Stored
 from recomp_plugin.execute.loss.rules import covers
-from recomp_plugin.planning.placement import DEFERRED, NEVER_MADE, PLAIN, RESIDENT, LossHead
+from recomp_plugin.planning.placement import (
+    DEFERRED,
+    HELD_SOFTMAX,
+    NEVER_MADE,
+    PLAIN,
+    RESIDENT,
+    LossHead,
+)
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tracing.loss_notes import product_workspace
 
@@ -51,7 +59,7 @@ def _before_node(projection: Projection | None, gradient: Any) -> None:
         if not (is_deferred and covers(gradient)):
             return
         cell, head, count = gradient.cell, projection.head, projection.rows * projection.columns
-        head.notes.work(DEFERRED, _SOFTMAX_FLOPS * count, _SOFTMAX_BYTES * count)
+        head.notes.work(DEFERRED - HELD_SOFTMAX, _SOFTMAX_FLOPS * count, _SOFTMAX_BYTES * count)
         if builds_graph or projection.is_lent or not projection.can_be_remade():
             cell.read()
             return
@@ -59,7 +67,9 @@ def _before_node(projection: Projection | None, gradient: Any) -> None:
         wanted = [
             name for name, child in zip((_WEIGHT, _HIDDEN, _BIAS), children, strict=False) if child
         ]
+        start = time.perf_counter()
         _multiply_or_write(cell, projection, wanted)
+        head.host_seconds += time.perf_counter() - start
 
 
 def _multiply_or_write(cell: Cell, projection: Projection, wanted: list[str]) -> None:

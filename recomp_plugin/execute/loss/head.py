@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recomp_plugin.planning.placement import LossHead
+from recomp_plugin.planning.placement import RESIDENT, LossHead
 from recomp_plugin.tracing.loss_notes import LossNotes
 
 
@@ -19,7 +19,9 @@ class Head:
         self.notes = notes
         # Once its step is over, any use of a deferred tensor makes it.
         self.is_open = True
-        self.in_cross_entropy = False
+        self.in_cross_entropy = self.has_softmax = False
+        # The host's time in following and working out its tensors.
+        self.host_seconds = 0.0
         self.projections: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cells: weakref.WeakSet[Any] = weakref.WeakSet()
         # If it is given, logits are never made where they would not fit the bytes that it returns.
@@ -29,7 +31,7 @@ class Head:
 
     def make_room(self, size: float) -> None:
         """Go over to logits that are never made, if ``size`` more bytes would not fit."""
-        if self.room is not None and self.way is LossHead.RESIDENT and size > self.room():
+        if self.room is not None and self.way in RESIDENT and size > self.room():
             self.way = LossHead.NEVER_MADE
             self.notes.note_way(self.way)
             for projection in self.projections:

@@ -75,7 +75,7 @@ class Projection(Node):
         """Call before its rows are read."""
         if self._resident is None:
             self._resident = self._note_whole(RESIDENT)
-        if self.data is None and self.head.way is LossHead.RESIDENT:
+        if self.data is None and self.head.way in RESIDENT:
             self.data = self._multiply()
 
     def whole(self) -> Tensor:

@@ -7,6 +7,7 @@ Invariant: a row comes out with the same bits whatever range it is asked for in.
 from __future__ import annotations
 
 import bisect
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.tensors import tree_map_only
+
 _BLOCKS, _MOST_ROWS = 32, 1024
 # Keeps every block at the alignment that its rows have in the whole, for any vocabulary.
-_ROW_MULTIPLE, _ALIGNMENT = 16, 64
+_ROW_MULTIPLE, _ALIGNMENT = 16, 32
+# A trial's blocks start at these rows, and have at least so many.
+_TRIAL_STARTS, _TRIAL_ROWS = (1, 2), 3
 # Each run of a view costs operator calls of its own.
 _MOST_RUNS = 1024
 
@@ -136,10 +141,11 @@ class View(NamedTuple):
         pieces = [next(parts)[:, self.runs.columns] for _ in self.needs(start, stop)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def misalignment(self, start: int) -> int:
-        """Of row ``start`` in plain training, whose kernels copy a view that has gaps."""
+    @property
+    def misalignment(self) -> int:
+        """Of its first row in plain training, whose kernels copy a view that has gaps."""
         is_dense = len(self.runs.starts) == 1 and self.row_bytes == self.node.row_bytes
-        return (start + is_dense * self.runs.starts[0]) * self.row_bytes % _ALIGNMENT
+        return is_dense * self.runs.starts[0] * self.row_bytes % _ALIGNMENT
 
 
 class PerRow(NamedTuple):
@@ -147,9 +153,22 @@ class PerRow(NamedTuple):
 
     tensor: Tensor
 
+    @property
+    def row_bytes(self) -> int:
+        return self.tensor.nbytes // len(self.tensor)
+
+    @property
+    def misalignment(self) -> int:
+        return _misalignment(self.tensor)
+
 
 class Map(Node):
-    """An operator that takes each row by itself."""
+    """An operator that takes each row by itself.
+
+    On a GPU, the order in which a row is added up depends on its address, and that of a temporary's
+    row on how many rows come before it. So where an operator ``adds_columns``, a block is given as
+    many rows of zeros in front as put its own rows where they lie in the whole.
+    """
 
     def __init__(
         self,
@@ -165,49 +184,96 @@ class Map(Node):
         super().__init__(rows, like.numel() // rows, like.dtype, [v.node for v in self._views])
         self._call, self._operands = call, operands
         self._scratch_bytes = -(-scratch_bytes // rows)
-        self._adds_columns = adds_columns
+        self._padded = [o for o in operands if adds_columns and isinstance(o, View | PerRow)]
+        sizes = [operand.row_bytes for operand in self._padded]
+        # After so many rows, all of them are aligned as their first is.
+        self._period = _ALIGNMENT // math.gcd(_ALIGNMENT, *sizes)
         # If it is set, this takes a target and then the operands, and spares a copy.
         self.call_into: Callable[..., Any] | None = None
+        # All of its rows, if they are held; and its entry in a trace, for the ways that hold them.
+        self.held: Tensor | None = None
+        self.note: object = None
 
     def needs(self, start: int, stop: int) -> list[Rows]:
+        if self.held is not None:
+            return []
         return [rows for view in self._views for rows in view.needs(start, stop)]
 
     def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Any:
-        return self._call(*self._given(start, stop, parts))
+        if self.held is not None:
+            return self.held[start:stop]
+        return self._apply(start, self._blocks(start, stop, parts))
 
     def write(self, start: int, stop: int, parts: Iterator[Tensor], target: Tensor) -> None:
-        if self.call_into is None:
+        if self.call_into is None or self.held is not None or start % self._period:
             super().write(start, stop, parts, target)
         else:
-            self.call_into(target, *self._given(start, stop, parts))
+            self.call_into(target, *self._aligned(0, self._blocks(start, stop, parts)))
 
-    def _given(self, start: int, stop: int, parts: Iterator[Tensor]) -> list[Any]:
-        given = []
+    def trials(self, least_rows: int = 0) -> Iterator[tuple[Any, Any]]:
+        """Its first few rows as a whole tensor gives them, beside the same in blocks."""
+        stop = min(self.rows, max(least_rows, _TRIAL_ROWS) + max(_TRIAL_STARTS))
+        parts = (_run(_program(rows)) for rows in self.needs(0, stop))
+        blocks = self._blocks(0, stop, parts)
+        whole = self._apply(0, blocks)
+        for start in (start for start in _TRIAL_STARTS if stop - start >= max(1, least_rows)):
+            pairs = zip(self._operands, blocks, strict=True)
+            given = [block[start:] if isinstance(o, View | PerRow) else block for o, block in pairs]
+            yield _from_row(start, whole), self._apply(start, given)
+
+    def _blocks(self, start: int, stop: int, parts: Iterator[Tensor]) -> list[Any]:
+        blocks = []
         for operand in self._operands:
             if isinstance(operand, View):
-                block = operand.read(start, stop, parts)
-                # On a GPU, the order in which a row is added up depends on its address.
-                operand = _at(block, operand.misalignment(start)) if self._adds_columns else block
+                operand = operand.read(start, stop, parts)
             elif isinstance(operand, PerRow):
                 operand = operand.tensor[start:stop]
-            given.append(operand)
-        return given
+            blocks.append(operand)
+        return blocks
+
+    def _apply(self, start: int, blocks: list[Any]) -> Any:
+        lead = start % self._period
+        result = self._call(*self._aligned(lead, blocks))
+        return _from_row(lead, result) if lead else result
+
+    def _aligned(self, lead: int, blocks: list[Any]) -> list[Any]:
+        if not self._padded:
+            return blocks
+        return [
+            _after_zeros(block, lead, o.misalignment) if isinstance(o, View | PerRow) else block
+            for o, block in zip(self._operands, blocks, strict=True)
+        ]
 
     def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
-        scratch = self._scratch_bytes
+        lead = start % self._period
+        # With rows in front, the result cannot be written in its place.
+        scratch = self._scratch_bytes + self.row_bytes * bool(lead and self.call_into)
         for view in self._views:
-            needs = view.needs(start, stop)
-            is_shifted = (needs[0].start * view.node.row_bytes) % _ALIGNMENT
-            is_moved = self._adds_columns and bool(is_shifted or view.misalignment(start))
-            scratch += view.row_bytes * ((len(needs) > 1) + is_moved)
-        return (stop - start) * self.row_bytes, (stop - start) * scratch
+            scratch += view.row_bytes * (len(view.needs(start, stop)) > 1)
+        for operand in self._padded:
+            is_shifted = isinstance(operand, View) and bool(
+                operand.needs(start, stop)[0].start * operand.node.row_bytes % _ALIGNMENT
+            )
+            scratch += operand.row_bytes * bool(lead or is_shifted or operand.misalignment)
+        return (lead + stop - start) * self.row_bytes, (lead + stop - start) * scratch
 
 
-def _at(block: Tensor, misalignment: int) -> Tensor:
-    if block.storage_offset() * block.itemsize % _ALIGNMENT == misalignment:
+def _from_row(start: int, result: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[start:], result)
+
+
+def _misalignment(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize % _ALIGNMENT
+
+
+def _after_zeros(block: Tensor, rows: int, misalignment: int) -> Tensor:
+    """``block`` behind so many rows of zeros, the first of which has this misalignment."""
+    if not rows and _misalignment(block) == misalignment:
         return block
-    lead = misalignment // block.itemsize
-    return block.new_empty(lead + block.numel())[lead:].view(block.shape).copy_(block)
+    gap, width = misalignment // block.itemsize, block.shape[1]
+    padded = block.new_empty(gap + rows * width + block.numel())[gap:].view(-1, width)
+    padded[:rows], padded[rows:] = 0, block
+    return padded
 
 
 class Placed(Node):

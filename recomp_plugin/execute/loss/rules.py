@@ -6,7 +6,8 @@ wherever that lies in a vector. A rule returns None for a call that it does not 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,15 +20,20 @@ from recomp_plugin._torch.operators import aten, find
 from recomp_plugin._torch.tensors import Deferred, tensors_in, tree_map_only
 from recomp_plugin.execute.loss.cell import Cell, begin_pass
 from recomp_plugin.execute.loss.head import Head
-from recomp_plugin.execute.loss.rows import Map, Node, PerRow, Placed, Runs, View, block_rows
-from recomp_plugin.planning.placement import BLOCKS, DEFERRED, PLAIN
+from recomp_plugin.execute.loss.rows import Map, Node, Pass, PerRow, Placed, Runs, View, block_rows
+from recomp_plugin.execute.loss.trials import passes_trial
+from recomp_plugin.planning.cache import touch
+from recomp_plugin.planning.placement import BLOCKS, DEFERRED, HELD_SOFTMAX, PLAIN
 from recomp_plugin.tape.operators import Operator
-from recomp_plugin.tape.storage import blank_layout, is_plain, layout_of
+from recomp_plugin.tape.storage import blank_layout, geometry_of, is_plain, layout_of
 
 _DEEPEST = 64
 # What code that has taken a piece commonly holds at once, in pieces.
 _PIECES_HELD = 4
 _IGNORED = -100
+# The layouts of recent calls' results. Torch works many of them out in Python, in milliseconds.
+_LAYOUTS: OrderedDict[Hashable, Any] = OrderedDict()
+_MOST_LAYOUTS = 256
 
 
 class Call(NamedTuple):
@@ -65,20 +71,39 @@ def follow(call: Call) -> Any:
             return None
     if call.kwargs.get("device") not in (None, device):
         return None
+    options = {key: value for key, value in call.kwargs.items() if key != "device"}
     try:
-        layouts = tree_map_only(Tensor, layout_of, call.args)
-        options = {key: value for key, value in call.kwargs.items() if key != "device"}
-        with no_dispatch_modes():
-            like = op.func(*layouts, **options)
+        like = _layout_of_result(op, call.args, options)
     except (RuntimeError, IndexError, TypeError, ValueError):  # Torch's kernel says why.
         return None
     if not all(tensor.is_contiguous() and tensor.numel() for tensor in tensors_in(like)):
         return None
-    scratch = call.head.notes.expected_workspace(op.func, layouts, options, like)
+    scratch = 0
+    if call.head.notes.is_tracing:
+        layouts = tree_map_only(Tensor, layout_of, call.args)
+        scratch = call.head.notes.expected_workspace(op.func, layouts, options, like)
     result = rule(call, like, scratch)
     if result is not None:
         call.head.notes.passing(scratch, PLAIN)
     return result
+
+
+def _layout_of_result(op: Operator, args: Any, options: Any) -> Any:
+    given = [geometry_of(item) if isinstance(item, Tensor) else item for item in args]
+    # Tensors in a list are rare, and the default type decides what a number promotes to.
+    is_flat = len(tensors_in(args)) == sum(isinstance(item, Tensor) for item in args)
+    key = (op, repr((given, options)), torch.get_default_dtype()) if is_flat else None
+    if key is None or key not in _LAYOUTS:
+        layouts = tree_map_only(Tensor, layout_of, args)
+        with no_dispatch_modes():
+            _LAYOUTS[key] = op.func(*layouts, **options)
+    return touch(_LAYOUTS, key, _MOST_LAYOUTS)
+
+
+def _is_exact_in_blocks(call: Call, node: Map, least_rows: int = 0) -> bool:
+    operands = [(t.dtype, t.shape[-1:]) for t in tensors_in(call.args)]
+    kind = call.op, call.head.torch_device, node.dtype, *operands
+    return passes_trial(kind, partial(node.trials, least_rows))
 
 
 def view_of(tensor: Any) -> View | None:
@@ -130,7 +155,7 @@ def _shared_in_blocks(call: Call, node: Node) -> object:
     log_p = call.args[1]
     if not (isinstance(log_p, Deferred) and log_p.cell.is_blockable) or pass_keeps_graph():
         return None
-    call.head.notes.passing(2 * min(node.rows, block_rows(node.rows)) * node.row_bytes, BLOCKS)
+    call.head.notes.passing(min(node.rows, block_rows(node.rows)) * node.row_bytes, BLOCKS)
     return log_p.cell.notes[1]
 
 
@@ -181,6 +206,8 @@ def _pointwise(call: Call, like: Tensor, scratch: int) -> Any:
     if operands is None or not like.is_floating_point():
         return None
     node = Map(like, _rows(like), partial(func, **call.kwargs), operands, scratch)
+    if not _is_exact_in_blocks(call, node):
+        return None
     if op.base in ("_to_copy", "clone"):
         node.call_into = Tensor.copy_
     if op.writes:
@@ -207,12 +234,28 @@ def _softmax(call: Call, like: Tensor, scratch: int, dim_at: int) -> Any:
     kernel = call.op.func.overloadpacket.out
     name = "grad_input" if call.op.base == "_softmax_backward_data" else "out"
     node.call_into = lambda target, *given: kernel(*given, **{name: target})
+    if not _is_exact_in_blocks(call, node):
+        return None
+    if call.has_graph and current_pass() == -1:
+        _offer_to_hold(call.head, node, like)
     return _deferred(call, like, node)
+
+
+def _offer_to_hold(head: Head, softmax: Map, like: Tensor) -> None:
+    """Holding it spares backward a second one. A traced step only notes what that would take."""
+    head.has_softmax = True
+    softmax.note = head.notes.hold(like.nbytes, tuple(like.shape), HELD_SOFTMAX)
+    if head.notes.is_tracing:
+        head.notes.passing(Pass(softmax).workspace(True, is_written=True), HELD_SOFTMAX)
+    elif head.way in HELD_SOFTMAX:
+        shape, walk = (softmax.rows, softmax.columns), begin_pass(head, softmax)
+        softmax.held = walk.into(torch.empty(shape, dtype=like.dtype, device=head.torch_device))
 
 
 def note_loss(source: Any) -> None:
     """A loss takes ``source`` in blocks, so that deferring it has been worth while."""
-    source.cell.head.notes.offer(DEFERRED)
+    head = source.cell.head
+    head.notes.offer(DEFERRED if head.has_softmax else DEFERRED - HELD_SOFTMAX)
     for node in source.cell.content.sources:
         node.has_loss = True
 
@@ -244,7 +287,8 @@ def _reduction(call: Call, like: Any, scratch: int) -> Any:
     adds = call.op.base in ("sum", "logsumexp")
     func, operands = partial(call.op.func, **call.kwargs), [view_of(source), *rest]
     node = Map(tensors_in(like)[0], _rows(source), func, operands, scratch, adds)
-    return _collect(call, like, node, adds * call.head.device.least_summed_rows)
+    least = adds * call.head.device.least_summed_rows
+    return _collect(call, like, node, least) if _is_exact_in_blocks(call, node, least) else None
 
 
 def picks_from_rows(source: Tensor, dim: Any, index: Any) -> bool:
@@ -283,6 +327,10 @@ def _nll_loss(call: Call, like: Any, scratch: int) -> Any:
     source, target, weight, reduction, ignored = call.args
     if source.dim() != 2 or len(call.own) != 1 or source is not call.own[0]:
         return None
+    held = getattr(source.cell.content, "held", None)
+    if held is not None and covers(source):
+        note_loss(source)
+        return call.op.func(held, *call.args[1:])
     rows, columns = source.shape
     if weight is not None and rows >= columns:
         return None

@@ -7,6 +7,7 @@ sizes and strides as in plain training.
 
 from __future__ import annotations
 
+import time
 from operator import attrgetter
 from typing import Any
 
@@ -85,12 +86,14 @@ class DeferredLogits(Deferred):
                 with no_dispatch_modes():
                     return op.func(*args, **kwargs)
             if defers and all(isinstance(tensor.cell.content, Node) for tensor in own):
+                start = time.perf_counter()
                 with kernels_only():
                     result = gradients.answer(op, args)
                     if result is None:
                         result = rules.follow(
                             rules.Call(cls.over, op, args, kwargs, own, has_graph)
                         )
+                head.host_seconds += time.perf_counter() - start
                 if result is not None:
                     return result
             only_reads = defers and not (has_graph or op.writes or op.is_view)

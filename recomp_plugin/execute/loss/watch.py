@@ -53,6 +53,10 @@ class LossWatch:
         self.is_on = self.defers = self._trains = False
         self.head: Head | None = None
 
+    @property
+    def host_seconds(self) -> float:
+        return 0.0 if self.head is None else self.head.host_seconds
+
     def start(self) -> None:
         self.is_on, self.defers = True, self.way in DEFERRED
         if self.head is not None and self.way is LossHead.NEVER_MADE:

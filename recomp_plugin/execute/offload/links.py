@@ -23,7 +23,7 @@ from torch import Tensor
 from recomp_plugin._torch.tensors import data_ptr
 from recomp_plugin.config import HOST, Options
 from recomp_plugin.devices import COPY_THREAD, CopyStream, Device, Memory
-from recomp_plugin.devices.host_memory import host_memory
+from recomp_plugin.devices.host_memory import host_memory, ranks_on_this_machine
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.execute.offload.space import Extents, Space
 from recomp_plugin.planning.trace import LinkFacts
@@ -121,7 +121,7 @@ class FolderLink:
         weakref.finalize(self, self._file.close)
         self._stream = device.copy_stream()
         self._staging = None if self._stream is None else _pinned(self._stream, _CHUNK, 0)
-        self._thread = ThreadPoolExecutor(1, COPY_THREAD)
+        self._thread = ThreadPoolExecutor(1, COPY_THREAD, device.make_current)
         self._thread.submit(int).result()  # A thread that starts later would be the user's.
         self._bytes, self._seconds = 0, 0.0
 
@@ -179,7 +179,7 @@ def _limit(options: Options, memory: Memory, where: str) -> int:
     size = options.size("offload_limit")
     if size is None:
         # The ranks of one machine all find the same bytes free.
-        return memory.free // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return memory.free // 2 // ranks_on_this_machine()
     limit = size.resolve(memory.capacity)
     if limit > memory.free:
         raise ConfigError(

@@ -14,7 +14,10 @@ class StoredCost(NamedTuple):
     # What stays on the device, and what restoring takes beside its result.
     bytes: int
     scratch_bytes: int
+    # Of storing it and restoring it.
     flops: float
+    bytes_moved: int
+    kernels: int
 
 
 class StoredForm(Protocol):
