@@ -86,6 +86,12 @@ def random_state(generator: torch.Generator) -> RandomState:
     return generator, generator.clone_state() if is_cuda else generator.get_state()
 
 
+def has_moved(random: RandomState) -> bool:
+    generator, state = random
+    before = state.get_state() if isinstance(state, torch.Generator) else state
+    return not torch.equal(before, generator.get_state())
+
+
 @contextmanager
 def restored(
     settings: tuple[Setting, ...],

@@ -32,6 +32,7 @@ class Accelerator(Device):
     stages_collectives = False
     # With fewer rows than keep all of its processors busy, a GPU shares each row among several.
     least_summed_rows = 1024
+    sums_by_address = True
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device

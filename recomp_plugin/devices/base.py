@@ -65,6 +65,8 @@ class Device(Protocol):
     stages_collectives: bool
     # With at least this many rows, a sum along each row has the bits that it has with more.
     least_summed_rows: int
+    # Whether the order in which a row is added up depends on its address.
+    sums_by_address: bool
 
     def memory(self) -> Memory: ...
 

@@ -59,6 +59,7 @@ class Cpu(Device):
     prefers_foreach = False
     stages_collectives = True
     least_summed_rows = 2
+    sums_by_address = False
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device

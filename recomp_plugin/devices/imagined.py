@@ -27,6 +27,7 @@ class ImaginedCuda(Cpu):
     generator_state_bytes = Accelerator.generator_state_bytes
     prefers_foreach = Accelerator.prefers_foreach
     least_summed_rows = Accelerator.least_summed_rows
+    sums_by_address = Accelerator.sums_by_address
 
     def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
         return self.expected_workspace(func, args, kwargs, result)

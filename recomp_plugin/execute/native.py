@@ -263,6 +263,9 @@ def _calibrate(extension: ModuleType) -> tuple[float, float]:
         observed = seconds_per_call(torch.neg)
     finally:
         recorder.stop()
+    # A step times this part for itself.
+    calls, _, own, _ = tape.work()
+    observed -= own / max(1, calls)
 
     def save_and_read(tensor: Tensor) -> None:
         saved_input_of(tensor.sin().grad_fn)

@@ -94,7 +94,8 @@ class Prediction:
 
     @cached_property
     def freed_bytes(self) -> int:
-        return self.plain.at(self.planner.trace.backward_start) - self.kept_bytes
+        """Zero if it holds more then, as it may of logits, which plain training has let go."""
+        return max(0, self.plain.at(self.planner.trace.backward_start) - self.kept_bytes)
 
     @cached_property
     def step_flops(self) -> float:

@@ -23,7 +23,7 @@ LAST_RESORT = 1000
 _MODEL_CALLS = 4
 _BLOCKS_CALLS, _DEFERRED_CALLS = 800, 4000
 _TRIP_CALLS, _SAVE_CALLS = 100, 1
-# Taken for such a call on a CPU, and where plans go by FLOPs. It mostly breaks ties there.
+# Taken for such a call on a CPU, and where plans go by FLOPs.
 _CALL_NANOSECONDS = 1e3
 # The host's time counts in full from the second of these shares of the device's, and hardly at all
 # below the first.
@@ -80,4 +80,6 @@ class Pricing:
     def offloads(self, offloads: Sequence[Trips], costs: Costs) -> float:
         """The host's part. Plans only make the device wait for the link where nothing else fits."""
         count = sum(map(len, offloads))
+        if not self._trace.call_seconds:  # This only breaks ties.
+            return count
         return (count and count * _TRIP_CALLS + self._saves * _SAVE_CALLS) * self._call(costs)

@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import Costs, Floats, Origin, Trace
 
 Dims = tuple[int, ...]
@@ -85,7 +86,8 @@ class TraceFamily:
     def _fit(self) -> _PowerLaws:
         buffers = self.trace.buffers
         brief = [b.origin in (Origin.STEP, Origin.LOSS) and b.is_brief for b in buffers]
-        return _PowerLaws(self.samples, np.array(brief))
+        blocks = [b.origin is Origin.LOSS and LossHead.WHOLE not in b.loss_heads for b in buffers]
+        return _PowerLaws(self.samples, np.array(brief), np.array(brief) & blocks)
 
     def _costs(self, sizes: Floats, flops: Floats) -> Costs:
         largest = self.samples[self.dims]
@@ -133,8 +135,16 @@ class TraceFamily:
 
 
 class _PowerLaws:
-    def __init__(self, samples: dict[Dims, Costs], is_workspace: NDArray[np.bool_]) -> None:
-        """Workspace jumps where the kernel changes. It is bounded, but does not judge the fit."""
+    def __init__(
+        self,
+        samples: dict[Dims, Costs],
+        is_workspace: NDArray[np.bool_],
+        is_block: NDArray[np.bool_],
+    ) -> None:
+        """Workspace jumps where the kernel changes. It is bounded, but does not judge the fit.
+
+        The loss head's blocks grow in steps, so each is as large as in the next larger sample.
+        """
         points = np.log(np.maximum(1, np.array(list(samples), dtype=np.float64)))
         sizes = np.array([costs.sizes for costs in samples.values()])
         flops = np.array([costs.flops for costs in samples.values()])
@@ -161,7 +171,7 @@ class _PowerLaws:
         weighted = np.minimum(1, np.abs(misses[:, : self._count])) * sizes / totals
         self._error = float(weighted[:, ~is_workspace].sum(axis=1).max())
         self._caps = np.where(is_workspace, sizes.max(axis=0), np.inf)
-        self._largest = float(totals.max())
+        self._totals, self._blocks = totals.ravel(), sizes * is_block
 
     def predict(self, dims: Dims) -> tuple[Floats, Floats, float] | None:
         offset = np.log(np.maximum(1, np.array(dims, dtype=np.float64))) - self._centre
@@ -173,7 +183,9 @@ class _PowerLaws:
             return None
         values = np.exp(self._mean + reach @ self._slopes + self._envelope)
         wild = np.minimum(
-            self._shares * values[-1], self._caps * max(1, values[-1] / self._largest)
+            self._shares * values[-1], self._caps * max(1, values[-1] / self._totals.max())
         )
         sizes = np.where(self._wild, wild, values[: self._count])
+        if (larger := self._totals >= values[-1]).any():
+            sizes = np.maximum(sizes, self._blocks[larger].min(axis=0))
         return np.rint(sizes), np.rint(values[self._count : -1]), margin

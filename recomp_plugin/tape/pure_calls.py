@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from recomp_plugin._torch.autograd import takes_context
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import above_modes, excluded_keys, no_dispatch_modes
-from recomp_plugin._torch.settings import RandomState, Setting, random_state, restored
+from recomp_plugin._torch.settings import RandomState, Setting, has_moved, random_state, restored
 from recomp_plugin._torch.tensors import (
     has_memory,
     tensors_in,
@@ -133,18 +133,13 @@ class _Call:
         return (*fresh, *[None] * _RESULTS)[:_RESULTS]
 
     def _run_first(self, context: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        before = self._generator_state()
         with no_dispatch_modes():
             random = self._generator and random_state(self._generator)
         self.result = self._forward(*([] if context is None else [context]), *args, **kwargs)
         with no_dispatch_modes():
-            if random is not None and not torch.equal(before, self._generator_state()):
+            if random is not None and has_moved(random):
                 self.random = random
         return context, self.result
-
-    def _generator_state(self) -> Any:
-        with no_dispatch_modes():
-            return self._generator and self._generator.get_state()
 
     def _replay(self, tensors: list[Tensor]) -> tuple[Any, Any]:
         for weight, version in self._versions:

@@ -386,11 +386,14 @@ class _TracedSave:
         storage = storage_of(tensor)
         if torch.is_grad_enabled() and storage is not None:
             self._unpacked.add(storage)
-        if storage is not None and is_last_read(sys._getframe().f_back):  # noqa: SLF001
+        caller = sys._getframe().f_back  # noqa: SLF001
+        if storage is not None and not is_weight(tensor) and is_last_read(caller):
             if isinstance(self._packed, Dropped):
                 self._packed.let_go()
-            is_new = tensor is not getattr(self._packed, "tensor", None)
-            self._in_use.append((self._save, weakref.ref(storage), count_holders(storage) - is_new))
+            elif isinstance(self._packed, Kept) and tensor is self._packed.tensor:
+                with unrecorded():  # The node must be a holder of its own.
+                    tensor = tensor.detach()
+            self._in_use.append((self._save, weakref.ref(storage), count_holders(storage) - 1))
         return tensor if self._source.rebound is None else self._source.rebound
 
     def __del__(self) -> None:

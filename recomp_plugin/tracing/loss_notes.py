@@ -79,6 +79,11 @@ class LossNotes:
         if self._ledger is not None:
             self._ledger.entry(tensor, Origin.STEP, self._ledger.tick())
 
+    def keep_gradient(self, view: Tensor) -> None:
+        """A deferred tensor holds ``view`` of an ordinary gradient."""
+        if self._ledger is not None:
+            self._ledger.gradient(view, self._ledger.time)
+
     def work(self, ways: Ways, flops: float, moved: int, dtype: torch.dtype | None = None) -> None:
         """What ``ways`` do beyond plain training. ``dtype`` is given for a matrix product."""
         if self._ledger is None or self._timings is None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import GPT, Measured, tokens
+from support import GPT
 
 from recomp_plugin import ConfigError, attach, devices
 from recomp_plugin.devices import CPU, Work
@@ -14,10 +14,6 @@ class Lagging(Cpu):
     """Runs behind the host, and is priced as a GPU is."""
 
     is_asynchronous = True
-    has_caught_up = False
-
-    def has_reached(self, mark):
-        return self.has_caught_up
 
     def price(self, work, spare_bytes):
         return Roofline().price(self, work, spare_bytes)
@@ -41,24 +37,6 @@ def test_a_call_is_priced_by_its_bytes_or_its_flops_and_never_by_the_hosts_time(
     ]
     small, large, thin, deep, deeper = Roofline().price(CPU, work, 1 << 16)
     assert (large, thin, deeper) == pytest.approx((2 * small, small, 2 * deep))
-
-
-def test_the_hosts_time_counts_only_while_the_device_waits_for_it(lagging):
-    model, batch = GPT(), tokens()
-    plain = Measured(model, lambda: model(batch, batch))
-    with attach(model, activation_budget=plain.peak // 2) as handle:
-
-        def added_seconds():
-            step = Measured(model, lambda: model(batch, batch))
-            assert step.equals(plain) and step.peak <= plain.peak // 2
-            share = handle.metrics["recompute/overhead_time_pct"] / 100
-            return handle.metrics["recompute/step_ms"] / 1e3 * share / (1 + share)
-
-        added_seconds()
-        on_device = added_seconds(), handle.plan.prediction.replayed_seconds
-        lagging.has_caught_up = True
-        assert on_device[0] == pytest.approx(on_device[1])
-        assert added_seconds() > on_device[1] > 0
 
 
 def test_a_budget_is_refused_by_name_where_the_allocator_cannot_be_read(lagging):

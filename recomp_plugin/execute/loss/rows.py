@@ -166,8 +166,8 @@ class Map(Node):
     """An operator that takes each row by itself.
 
     On a GPU, the order in which a row is added up depends on its address, and that of a temporary's
-    row on how many rows come before it. So where an operator ``adds_columns``, a block is given as
-    many rows of zeros in front as put its own rows where they lie in the whole.
+    row on how many rows come before it. So with ``sums_by_address``, a block is given as many
+    rows of zeros in front as put its own rows where they lie in the whole.
     """
 
     def __init__(
@@ -177,14 +177,14 @@ class Map(Node):
         call: Callable[..., Any],
         operands: Sequence[Any],
         scratch_bytes: int,
-        adds_columns: bool = False,
+        sums_by_address: bool = False,
     ) -> None:
         """``like`` has the result's size and type, and ``scratch_bytes`` is for all rows."""
         self._views = [operand for operand in operands if isinstance(operand, View)]
         super().__init__(rows, like.numel() // rows, like.dtype, [v.node for v in self._views])
         self._call, self._operands = call, operands
         self._scratch_bytes = -(-scratch_bytes // rows)
-        self._padded = [o for o in operands if adds_columns and isinstance(o, View | PerRow)]
+        self._padded = [o for o in operands if sums_by_address and isinstance(o, View | PerRow)]
         sizes = [operand.row_bytes for operand in self._padded]
         # After so many rows, all of them are aligned as their first is.
         self._period = _ALIGNMENT // math.gcd(_ALIGNMENT, *sizes)

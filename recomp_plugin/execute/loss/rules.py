@@ -180,6 +180,7 @@ def _operands(call: Call, like: Tensor, takes_gradients: bool) -> list[Any] | No
                 item = PerRow(narrow.reshape(-1, 1).clone())
             elif takes_gradients and current_pass() != -1 and item.is_contiguous():
                 item = PerRow(spread.reshape(-1, like.shape[-1]))
+                call.head.notes.keep_gradient(item.tensor)
             else:
                 return None
         elif isinstance(item, Tensor):
@@ -230,7 +231,7 @@ def _softmax(call: Call, like: Tensor, scratch: int, dim_at: int) -> Any:
     ):
         return None  # These kernels do not broadcast.
     operands[dim_at] = 1
-    node = Map(like, _rows(like), call.op.func, operands, scratch, adds_columns=True)
+    node = Map(like, _rows(like), call.op.func, operands, scratch, call.head.device.sums_by_address)
     kernel = call.op.func.overloadpacket.out
     name = "grad_input" if call.op.base == "_softmax_backward_data" else "out"
     node.call_into = lambda target, *given: kernel(*given, **{name: target})
@@ -286,7 +287,8 @@ def _reduction(call: Call, like: Any, scratch: int) -> Any:
     rest[0] = [1] if isinstance(rest[0], list | tuple) else 1
     adds = call.op.base in ("sum", "logsumexp")
     func, operands = partial(call.op.func, **call.kwargs), [view_of(source), *rest]
-    node = Map(tensors_in(like)[0], _rows(source), func, operands, scratch, adds)
+    by_address = adds and call.head.device.sums_by_address
+    node = Map(tensors_in(like)[0], _rows(source), func, operands, scratch, by_address)
     least = adds * call.head.device.least_summed_rows
     return _collect(call, like, node, least) if _is_exact_in_blocks(call, node, least) else None
 
