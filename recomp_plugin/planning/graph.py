@@ -146,6 +146,23 @@ class Graph:
         saves = tuple(first.get(value, value) for value in self.saves)
         return replace(self, ops=tuple(ops), saves=saves), choice - sharing
 
+    def without_stored_forms(self, choice: Choice) -> tuple[Graph, Choice]:
+        """The same with no stored form of what a replay makes whole, as dropout does its mask."""
+        idle = {i + 1 for i in choice if i + 1 < len(self.ops)}
+        idle = {i for i in idle if self.ops[i].placement is not RECOMPUTE}
+        ops, values = list(self.ops), list(self.values)
+        for index in idle:
+            (stored,), (whole,) = ops[index].inputs, ops[index].outputs
+            if index in choice:
+                maker = ops[index - 1]
+                ops[index - 1] = maker._replace(outputs=(*maker.outputs[:-1], whole))
+                values[whole] = values[whole]._replace(producer=index - 1)
+                ops[index] = ops[index]._replace(inputs=(), outputs=())
+            else:
+                values[stored] = values[stored]._replace(buffer=values[whole].buffer)
+        graph = replace(self, ops=tuple(ops), values=tuple(values)) if idle else self
+        return graph, choice - idle
+
     def running(self, choice: Choice) -> list[int]:
         """``choice`` less the restoring of values that are recomputed instead of stored."""
         if choice is CHECKPOINT:

@@ -66,6 +66,7 @@ def lifetimes(graph: Graph, choice: Choice) -> Lifetimes:
     never: Instant = (len(graph.ops) + len(graph.events), 0.0)
     dropped = [graph.values[value].producer in choice for value in graph.saves]
     graph, choice = graph.without_sharing(choice)
+    graph, choice = graph.without_stored_forms(choice)
     releases: dict[int, Instant] = {}
     for moment, event in enumerate(graph.events, len(graph.ops)):
         if event.use is Use.RELEASE or (event.use is Use.DONE and dropped[event.save]):

@@ -416,7 +416,9 @@ class Step:
         prediction = self.plan.prediction
         if self._is_compiled and (prediction is None or any(prediction.choices)):
             result.overhead_seconds = math.nan  # Replays are fused into backward.
-        if self._is_unsure or self._samples or not self._growth.is_on_course(result.at_backward):
+        # A device's high-water mark may have risen anywhere in backward.
+        is_due = self._is_unsure or self._samples or meter.device.counts_only_tensors
+        if is_due or not self._growth.is_on_course(result.at_backward):
             # A watched backward has seen every gradient arrive, an input's too.
             is_current = self._tracer is not None or result.was_watched
             result.at_end = meter.read(passing=None if is_current else passing)

@@ -30,6 +30,8 @@ _PROBE_BYTES, _PROBE_SAMPLES = 256, 32
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 # Kernels choose vector widths by address, so a copy keeps the original's alignment.
 _ALIGNMENT = 64
+# A GPU takes up to hundreds of MiB of workspace to add more rows than this into few sums.
+_MOST_ROWS = 255
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -140,4 +142,10 @@ def fingerprint(storage: UntypedStorage) -> int:
         words = view_storage(storage, (torch.int64, (rows, width), (width, 1), 0))
         done = rows * width * 8
         tail = view_storage(storage, (torch.uint8, (size - done,), (1,), done))
-        return hash((*words.sum(0).tolist(), *tail.tolist()))
+        sums = words.new_zeros(width)
+        while len(words) > _MOST_ROWS and not words.is_cpu:
+            whole = len(words) - len(words) % _MOST_ROWS
+            sums += words[whole:].sum(0)
+            words = words[:whole].view(-1, _MOST_ROWS, width).sum(1)
+        sums += words.sum(0)
+        return hash((*sums.tolist(), *tail.tolist()))

@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_kit import needs_a_card
 from engines import assert_ran, attach
 from support import Measured, checkpointed
 from torch import nn
@@ -253,6 +254,7 @@ def test_more_of_aten_is_replayed(engine, name):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@needs_a_card("values for other libraries' kernels")
 @pytest.mark.parametrize("library", ["liger_kernel", "flash_attn", "bitsandbytes"])
 def test_the_real_kernels(engine, library):
     pytest.importorskip(library)

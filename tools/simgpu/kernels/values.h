@@ -18,6 +18,11 @@ inline bool has_values(const Tensor& t) {
   return has_all_values || t.storage().nbytes() <= kSimSmall;
 }
 
+inline bool is_computed(const Tensor& t) {
+  constexpr int64_t kFewFloats = 4096;
+  return has_all_values || (has_values(t) && (!t.is_floating_point() || t.numel() <= kFewFloats));
+}
+
 // Whole pages go back to the system.
 inline void clear(const Tensor& t) {
   constexpr size_t kPage = 4096;
@@ -53,6 +58,15 @@ inline Stack run_on_cpu(const c10::OperatorHandle& op, Stack args) {
     const at::ScalarType own = args[0].toTensor().scalar_type();
     args[3] = own;
     if (args.size() > 4) args[4] = at::empty({0}, own);
+  }
+  // Many processors take minutes over products in half precision.
+  const bool multiplies = name.ends_with("mm") || name.starts_with("aten::convolution");
+  if (multiplies && name != "aten::_grouped_mm") {
+    for (auto& arg : args) {
+      const bool is_half = arg.isTensor() && arg.toTensor().defined() &&
+                           arg.toTensor().is_floating_point() && arg.toTensor().itemsize() == 2;
+      if (is_half) arg = arg.toTensor().to(at::kFloat);
+    }
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &args);
   return args;
@@ -109,12 +123,8 @@ inline void copy_results(const Stack& values, const Call& call) {
 
 // `seed` is the generator's position if the call drew from it. Returns whether there are values.
 inline bool write_values(const Call& call, uint64_t seed) {
-  constexpr int64_t kFewFloats = 4096;
-  const auto is_cheap = [](const Tensor& t) {
-    return has_values(t) && (!t.is_floating_point() || t.numel() <= kFewFloats);
-  };
-  if (!has_all_values && !(std::ranges::all_of(call.inputs, is_cheap) &&
-                           std::ranges::all_of(call.outputs, is_cheap))) {
+  if (!std::ranges::all_of(call.inputs, is_computed) ||
+      !std::ranges::all_of(call.outputs, is_computed)) {
     for (const auto& t : call.written) {
       if (has_values(t)) clear(t);
     }

@@ -54,13 +54,17 @@ void note_accesses(const Call& call, cudaStream_t stream) {
   sim_access(stream, call.op.schema().name().c_str(), accesses.data(), accesses.size());
 }
 
-// The size of these results is in their values, so the CPU goes first.
+// The size of these results is in their values, or they are no tensors. So the CPU goes first.
 void run_data_dependent(const c10::OperatorHandle& op, const Stack& args, Stack* stack) {
   Unseen unseen;
   const c10::cuda::CUDAGuard guard(device_of(args));
   cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream());
   torch::jit::drop(*stack, args.size());
   for (const auto& value : run_on_cpu(op, args)) {
+    if (value.isBool()) {  // Tensors without values are not known to be equal.
+      stack->emplace_back(value.toBool() && std::ranges::all_of(tensors_in(args), is_computed));
+      continue;
+    }
     const Tensor& made = value.toTensor();
     const Tensor result = at::empty(made.sizes(), made.options().device(at::kCUDA));
     on_cpu(result).copy_(made);
@@ -74,7 +78,8 @@ void wrapper(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   const auto& schema = op.schema();
   const std::string_view name = std::string_view(schema.name()).substr(sizeof("aten:"));
   const Stack args(stack->end() - schema.arguments().size(), stack->end());
-  if (op.hasTag(at::Tag::dynamic_output_shape) && name != "index" && !schema.is_mutable()) {
+  const bool has_dynamic_size = op.hasTag(at::Tag::dynamic_output_shape) && name != "index";
+  if (name == "equal" || (has_dynamic_size && !schema.is_mutable())) {
     return run_data_dependent(op, args, stack);
   }
   const bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
@@ -106,7 +111,8 @@ void wrapper(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
 
 bool computes_tensors(const c10::OperatorHandle& op) {
   const auto& name = op.schema().name();
-  if (is_among(name, {"aten::copy_", "aten::convolution", "aten::convolution_backward"})) {
+  if (is_among(name,
+               {"aten::copy_", "aten::equal", "aten::convolution", "aten::convolution_backward"})) {
     return true;
   }
   if (!name.starts_with("aten::") || !op.hasKernelForDispatchKey(DispatchKey::CUDA)) return false;
