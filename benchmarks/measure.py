@@ -8,6 +8,7 @@ round, and the least time counts: other work on the machine can only add to it.
 import gc
 import io
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -189,7 +190,8 @@ def measure(
         bench.time(rounds)
     if any(name in COMPILED for name in case.peers):
         torch.compiler.reset()  # or the next case would run into Dynamo's limit on recompiling
-    if not plain.exact:  # two plain runs differ, so there is nothing to be equal to
+    # There is nothing to be equal to if two plain runs differ, or a simulator leaves values out.
+    if not plain.exact or (device.type == "cuda" and os.environ.get("SIM_VALUES") == "small"):
         for row in bench.rows:
             row.exact = None
     return bench.rows

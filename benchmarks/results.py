@@ -22,7 +22,7 @@ class Row:
     seconds: float | None = None
     median_seconds: float | None = None
     warm_up_seconds: float | None = None
-    exact: bool | None = None  # loss and gradients, at every checked step; None if plain varies
+    exact: bool | None = None  # loss and gradients, at every checked step; None if not judged
     error: str | None = None
     engine: str | None = None
     logged_overhead_pct: float | None = None  # the median of recompute/overhead_time_pct

@@ -33,6 +33,7 @@ def _grown(workload: str, dimension: str, factor: int) -> Case:
     return Case(f"{workload}-{factor}x-{dimension}", "growth", workload, ("full",), **size)
 
 
+_GPU_PEERS = ("full", "every-2", "sac-matmul", "sac-half")
 _CASES = [
     *(Case(name, "main", name, tuple(PEERS)) for name in MAIN),
     # With no peers, there is time for the many rounds that a difference of 2% takes to show.
@@ -45,7 +46,7 @@ _CASES = [
     Case("distilgpt2", "pretrained", "distilgpt2", ("full", "sac-matmul"), below_full=0.75),
     _grown("llama-flash", "layers", 10),
     _grown("llama-flash", "sequence", 4),
-    *(Case(name, "gpu", name, ("full", "sac-matmul"), rounds=5) for name in GPU_MODELS),
+    *(Case(name, "gpu", name, _GPU_PEERS, rounds=5) for name in GPU_MODELS),
 ]
 CASES = {case.name: case for case in _CASES}
 SUITES = tuple(dict.fromkeys(case.suite for case in _CASES))

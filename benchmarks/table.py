@@ -17,7 +17,8 @@ allocator holds beyond weights and gradient buffers, and *time* is the least of 
 "0.25 at 1.26×" gives both as ratios to plain training. "plugin at X" has X's peak plus 2% as its
 `activation_budget`; peers that save under {MIN_SAVING:.0%} are not matched. The *overhead share* is
 the plugin's added time at those budgets over the eager peers' added time. *Exact* says whether loss
-and gradients equal plain training's to the bit. *Warm-up* is the first two steps, with learning or
+and gradients equal plain training's to the bit; it is not judged where plain runs differ, or on the
+simulated GPU at real sizes. *Warm-up* is the first two steps, with learning or
 compiling. *Logged* is the median of the plugin's own `overhead_time_pct` over the timed steps."""
 
 
@@ -102,7 +103,7 @@ def _cells(result: Result, row: Row) -> list[str]:
         f"{result.time(row):.2f}×",
         "" if row.logged_overhead_pct is None else f"{row.logged_overhead_pct:.0f}%",
         f"{row.warm_up_seconds or 0:.1f}",
-        {True: "yes", False: "no", None: "plain varies"}[row.exact],
+        {True: "yes", False: "no", None: "not judged"}[row.exact],
     ]
 
 

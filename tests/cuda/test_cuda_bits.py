@@ -1,5 +1,7 @@
 """Gradients and random state on a GPU equal plain training's. The models are small."""
 
+import csv
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,6 +119,29 @@ def test_logits_that_are_never_made():
             assert step.peak <= 0.2 * plain.peak
             for ours, theirs in zip(step.state[:-2], plain.state[:-2], strict=True):
                 assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+TINY = "model.layers=4", "model.hidden=16", "model.heads=2", "model.seq_len=96"
+TRAIN = """
+import runpy
+sys.argv[0] = sys.path[2] + "/train.py"
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_train_py_gives_the_same_losses(engine, tmp_path):
+    def train(name, *overrides):
+        said = run_fresh(
+            TRAIN, *TINY, "trainer.max_steps=4", f"output_dir={tmp_path / name}", *overrides
+        )
+        (path,) = (tmp_path / name).rglob("metrics.csv")
+        with path.open() as file:
+            return [row["train/loss"] for row in csv.DictReader(file) if row["train/loss"]], said
+
+    plain, _ = train("plain", "recompute=none")
+    losses, said = train("ours", "recompute=selective", f"recompute.engine={engine}")
+    assert losses == plain and len(set(plain)) > 2
+    assert "on cuda:0" in said and f"Engine: {engine}" in said
 
 
 class Recurrent(nn.Module):

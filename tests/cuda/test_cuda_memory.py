@@ -6,10 +6,11 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_kit import ON_A_GPU, gpt, run_fresh
+from cuda_kit import ON_A_GPU, gpt, needs_the_simulator, run_fresh
 from engines import attach
 from support import GPT, MIB, Measured, checkpointed, tokens
 
+from benchmarks.budgets import sweep, worst_step_up
 from benchmarks.memory import allocator_peak
 from benchmarks.peers import EAGER
 from benchmarks.workloads import build
@@ -46,6 +47,16 @@ def test_a_peers_peak_is_never_refused(name, peer):
     budget = int(1.02 * [allocator_peak(theirs.step, "cuda") for _ in range(2)][-1])
     with attach(workload.model, activation_budget=budget):
         assert all(allocator_peak(workload.step, "cuda") <= budget for _ in range(3))
+
+
+@needs_the_simulator("time the device apart from the host")
+@pytest.mark.parametrize("offload", [None, "host"])
+def test_a_larger_budget_is_never_slower(offload):
+    torch.use_deterministic_algorithms(False)
+    workload = build("llama-1b", layers=4, device="cuda")
+    rows = list(sweep(workload, 6, offload))
+    assert len(rows) == 6 and all(row.peak <= row.budget for row in rows)
+    assert worst_step_up(rows) <= 0.02 < rows[0].seconds / rows[-1].seconds - 1
 
 
 def test_the_loss_head_goes_below_full_checkpointing():

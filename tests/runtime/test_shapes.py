@@ -13,6 +13,7 @@ from support import GPT, Measured, count_in_step, tokens
 
 from benchmarks.families import build_family
 from recomp_plugin import BudgetError
+from recomp_plugin.tracing.tracer import Tracer
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -50,6 +51,19 @@ def test_one_budget_holds_over_random_shapes(fused):
                     assert again.peak >= plain.peak
     assert learning < 4
     assert roomy > 10
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_changing_lengths_take_few_traced_steps(fused, monkeypatch):
+    traces, finish = [], Tracer.finish
+    monkeypatch.setattr(Tracer, "finish", lambda self: traces.append(1) or finish(self))
+    model, largest = GPT(layers=3, fused=fused), tokens(2, 160)
+    budget = int(0.6 * Measured(model, lambda: model(largest, largest)).peak)
+    with attach(model, activation_budget=budget, cost="flops"):
+        for length in [160, *random.Random(0).choices(range(24, 160), k=12)]:
+            batch = tokens(2, length)
+            assert Measured(model, lambda batch=batch: model(batch, batch)).peak <= budget
+    assert len(traces) <= 3
 
 
 def test_a_short_batch_recomputes_nothing_and_a_sudden_long_one_fits():

@@ -96,6 +96,16 @@ class NewStyle(torch.autograd.Function):
         return (gradient * ctx.saved_tensors[0]).float(), None
 
 
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        return a * b if a is b else a + b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient
+
+
 def named(function, module, name):
     return type(name, (function,), {"__module__": module})
 
@@ -104,6 +114,8 @@ SWIGLU = named(Gated, "liger_kernel.ops.swiglu", "LigerSiLUMulFunction")
 RMS_NORM = named(Norm, "liger_kernel.ops.rms_norm", "LigerRMSNormFunction")
 ROPE = named(Rotary, "liger_kernel.ops.rope", "LigerRopeFunction")
 FLASH = named(Attention, "flash_attn.flash_attn_interface", "FlashAttnFunc")
+FLASH_3 = named(Attention, "flash_attn_interface", "FlashAttnFunc")
+FLASH_4 = named(Attention, "flash_attn.cute.interface", "FlashAttnFunc")
 
 
 @torch.library.custom_op("test_kernels::cube", mutates_args=())
@@ -152,6 +164,8 @@ PURE = {
     "read twice": (read_twice, None),
     "norm": (lambda block, h, x: RMS_NORM.apply(h, block.scale), None),
     "flash": (lambda block, h, x: FLASH.apply(h, 0.1), None),
+    "flash 3": (lambda block, h, x: FLASH_3.apply(h, 0.1), None),
+    "given twice": (lambda block, h, x: Twice.apply(h, h), Twice),
     "class": (lambda block, h, x: Gated.apply(h, block.gate(x)), Gated),
     "package": (lambda block, h, x: Gated.apply(h, block.gate(x)), [__name__]),
     "autocast": (lambda block, h, x: NewStyle.apply(h.float(), block.mixer), "NewStyle"),
@@ -181,6 +195,7 @@ def test_a_pure_kernel_is_replayed(engine, name):
         (PURE["class"][0], f"{__name__}.Gated"),
         (PURE["operator"][0], "test_kernels::cube"),
         (lambda block, h, x: ROPE.apply(h), "LigerRopeFunction"),
+        (lambda block, h, x: FLASH_4.apply(h, 0.1), "flash_attn.cute.interface.FlashAttnFunc"),
     ],
 )
 def test_any_other_is_kept_and_named(engine, middle, name):
