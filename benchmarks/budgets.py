@@ -1,6 +1,7 @@
 """Device time over a sweep of budgets on a GPU, with and without offload.
 
 Usage: python -m benchmarks.budgets WORKLOAD... The exit status is 1 if more memory costs over 2%.
+A model that waits for the device shows the host's time too, so give the simulator SIM_HOST=0.01.
 """
 
 import argparse

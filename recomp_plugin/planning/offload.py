@@ -20,6 +20,8 @@ from recomp_plugin.planning.trace import Costs, Floats, Origin
 
 # A smaller storage is not worth a copy of its own.
 LEAST_BYTES = 4096
+# Nor, unless all must go, is one of this share of its layer's largest.
+_SLIGHT = 0.02
 # Of the link's measured speed, plans count on this share.
 _RELIED_ON = 0.95
 # A layer's backward takes at least this many times as long as its forward, frozen weights or not.
@@ -105,8 +107,10 @@ class Offloads:
         room, sent, fetched, found = self._timeline.trace.link.limit, 0.0, 0.0, []
         for index, choice in enumerate(choices):
             sent, fetched, trips = max(sent, there[index]), max(fetched, back[index]), []
-            for size in costs.sizes[self.storages(index, choice)[0]].tolist():
-                if not LEAST_BYTES <= size <= min(room, there[-1] - sent):
+            sizes = costs.sizes[self.storages(index, choice)[0]].tolist()
+            least = max(LEAST_BYTES, _SLIGHT * max(sizes, default=0))
+            for size in sizes:
+                if not least <= size <= min(room, there[-1] - sent):
                     trips.append(STAYS)
                     continue
                 room, sent, fetched = room - size, sent + size, fetched + size

@@ -89,7 +89,9 @@ def test_offload_takes_tensors_that_need_several_layers_to_leave():
     workload.zero_gradients()
     budget = [allocator_peak(workload.step, "cuda") for _ in range(2)][-1] // 4
     for offload in (None, "host"):
-        with attach(workload.model, activation_budget=budget, offload=offload) as handle:
+        with attach(
+            workload.model, activation_budget=budget, offload=offload, cost="flops"
+        ) as handle:
             assert all(allocator_peak(workload.step, "cuda") <= budget for _ in range(3))
         flops.append(handle.plan.to_dict()["replayed_flops"])
     trips = list(itertools.chain(*handle.plan.prediction.offloads))

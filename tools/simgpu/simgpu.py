@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
-_BANDWIDTH, _LEAST_KERNEL = 2.8e12, 1.5e-6
+_BANDWIDTH, _LEAST_KERNEL, _CYCLES_PER_SECOND = 2.8e12, 1.5e-6, 1.98e9
 
 
 class Counters(ctypes.Structure):
@@ -90,12 +90,19 @@ def time_compiled_kernels() -> None:
     CachingAutotuner.run = run  # type: ignore[method-assign, assignment]
 
 
+def _sleep(cycles: int) -> None:
+    import torch
+
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    _runtime.sim_occupy(stream, ctypes.c_double(cycles / _CYCLES_PER_SECOND))
+
+
 def load() -> None:
     import torch
 
     _kernels().sim_wrap_kernels()
     torch.backends.cuda.enable_cudnn_sdp(False)
-    time.perf_counter = now
+    time.perf_counter, torch.cuda._sleep = now, _sleep
     # Autograd's thread lets go of a pass after the caller has gone on, and takes the interpreter's
     # lock for that. It must not find the interpreter shutting down.
     atexit.register(time.sleep, 0.1)
