@@ -159,7 +159,7 @@ class unrecorded:
 def kernels_only() -> Iterator[None]:
     """Operators go past autograd, autocast and this package's modes, and make ordinary tensors."""
     # The first of these switches autograd on, so it must come first.
-    with torch.inference_mode(False), below_autograd(), no_function_modes(), unrecorded():
+    with _C._InferenceMode(False), below_autograd(), no_function_modes(), unrecorded():
         yield
 
 

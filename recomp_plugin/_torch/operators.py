@@ -83,6 +83,13 @@ def has_kernel(func: Any, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
 
 
+def split_arguments(func: Any, arguments: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A value for each of the schema's arguments, as Python passes them. Types may be numbers."""
+    pairs = list(zip(func._schema.arguments, arguments, strict=True))
+    args = [value for argument, value in pairs if not argument.kwarg_only]
+    return args, {argument.name: value for argument, value in pairs if argument.kwarg_only}
+
+
 def find(name: str, overload: str) -> Any:
     """The overload of a name such as ``aten::add``, or None."""
     namespace, _, base = name.partition("::")

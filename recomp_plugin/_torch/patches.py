@@ -29,7 +29,7 @@ ALIASES = PatchGroup(
         (_TENSOR, "numpy", stand_ins.exporting),
         (_TENSOR, "__dlpack__", stand_ins.exporting),
     ),
-    STEP,
+    f"{STEP}, and for as long as deferred logits are held",
     "These give aliases whose writes no version counter shows",
 )
 POINTERS = PatchGroup(

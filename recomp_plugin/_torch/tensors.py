@@ -25,6 +25,8 @@ is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 data_ptr: Callable[[Tensor], int] = _C.TensorBase.data_ptr
 storage_ptr: Callable[[UntypedStorage], int] = _C.StorageBase.data_ptr
 set_data: Callable[[Tensor, Tensor], None] = _C.TensorBase.data.__set__
+# C++ code that asks for its address then raises an error.
+refuse_address: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -79,6 +81,19 @@ def is_batched(tensor: Tensor) -> bool:
 
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that hold a wrapper's memory, such as a DTensor's or a quantised weight's."""
+    if type(tensor) in ORDINARY or isinstance(tensor, Deferred):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    parts = tensors_in([getattr(tensor, name) for name in names])
+    return [inner for part in parts for inner in inner_tensors(part)] or [tensor]
 
 
 def local(tensor: Tensor) -> Tensor:

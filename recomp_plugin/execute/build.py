@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +28,7 @@ from filelock import FileLock
 from recomp_plugin.errors import ConfigError
 
 SOURCES = Path(__file__).with_name("csrc")
-_MODULE = "recomp_native"
+_MODULE, _CHECKSUM = "recomp_native", "sha256"
 # Without NDEBUG, RecordFunction has another layout than in torch's own build.
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden")
 # Runs the compiler, and kills its whole process group once the parent's end of stdin closes.
@@ -69,12 +69,22 @@ def extension() -> Future[ModuleType]:
     return _builds[key]
 
 
+def extension_if_any() -> ModuleType | None:
+    """Waits for a build that has begun, and starts none."""
+    wait(list(_builds.values()))
+    return _loaded[0] if _loaded or _try_to_load(library_path()) else None
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
 def _try_to_load(path: Path) -> bool:
+    """Loading a damaged library can kill the process, so it must match its checksum first."""
     try:
-        load(path)
-    except ImportError:  # It is missing, or was damaged after it was built.
+        return _checksum(path) == path.with_name(_CHECKSUM).read_bytes() and bool(load(path))
+    except (OSError, ImportError):
         return False
-    return True
 
 
 def load(path: Path) -> ModuleType:
@@ -100,7 +110,7 @@ def build(path: Path, compiler: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("build.lock")):
-            if not (path.exists() and _try_to_load(path)):
+            if not _try_to_load(path):
                 compile_library(path, shlex.split(compiler))
                 load(path)
     except OSError as error:
@@ -125,13 +135,16 @@ def compile_library(path: Path, compiler: Sequence[str], flags: Sequence[str] = 
         path.with_name("partial"),
         path.with_name("build.log"),
     )
+    # conda-forge keeps torch's headers and libraries in the environment's own folders.
+    roots = [home, *(folder for folder in home.parents if (folder / "conda-meta").is_dir())][:2]
     command = [
         *compiler,
         *_FLAGS,
         *flags,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-isystem", str(home / "include"), "-isystem", str(headers)),
-        *(str(SOURCES / "module.cpp"), "-o", str(partial), f"-L{home / 'lib'}"),
+        *(word for root in roots for word in ("-isystem", str(root / "include"))),
+        *("-isystem", str(headers), str(SOURCES / "module.cpp"), "-o", str(partial)),
+        *(f"-L{root / 'lib'}" for root in roots),
         *("-lc10", "-ltorch_cpu", "-ltorch_python"),
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
     ]
@@ -141,6 +154,7 @@ def compile_library(path: Path, compiler: Sequence[str], flags: Sequence[str] = 
         raise _failure(f"the compiler failed ({errors[0]}; the whole output is in {log})")
     with partial.open("rb") as file:
         os.fsync(file.fileno())
+    path.with_name(_CHECKSUM).write_bytes(_checksum(partial))
     partial.replace(path)
 
 

@@ -29,7 +29,7 @@ from recomp_plugin._torch.autograd import (
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import count_dispatch_modes, show_to_modes
-from recomp_plugin._torch.operators import find
+from recomp_plugin._torch.operators import find, split_arguments
 from recomp_plugin._torch.settings import SETTINGS, read_settings, restored
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.config import NATIVE
@@ -50,7 +50,7 @@ from recomp_plugin.tape.hooks import Hooks
 from recomp_plugin.tape.operators import Operator, operator
 from recomp_plugin.tape.placements.packed import PackedMask
 from recomp_plugin.tape.storage import fingerprint
-from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tape.verifying_recorder import why_verify
 
 # The placements that the extension knows, by its ``Placement`` numbers. No action is 0.
@@ -85,7 +85,12 @@ class NativeEngine:
         if tape.native is None:
             device, hazards = tape.device.torch_device, tape.hazards
             tape.native = extension.Tape(device, tape.watcher, tape.offloads)
-            tape.native.ask_of_operators(hazards.kernels.has_operator, hazards.convolutions.agree)
+            tape.native.ask(
+                hazards.kernels.has_operator,
+                hazards.convolutions.agree,
+                partial(_draw_length, hazards),
+                tape.borrowed.is_weight,
+            )
             for identity in hazards.unrepeatable:
                 tape.native.keep_off_path(identity)
             for reference in tape.exposed.values():
@@ -106,18 +111,20 @@ class NativeEngine:
             else:
                 push_hooks(extension.pack, extension.unpack)
             current.layer = layer
-            recorder.start()
+            own, older = tape.borrowed.sort_arguments(call.key[1], (call.args, call.kwargs))
+            recorder.start(tape.borrowed.round, own, older)
             called = time.perf_counter()
             output = call.forward(*call.args, **call.kwargs)
             start += time.perf_counter() - called
             if program.offers_output:
                 recorder.hand_on(tensors_in(output))
-            departed, lost, obstacle = layer.end(outer)
+            departed, lost, shares_generator, obstacle = layer.end(outer)
         except BaseException:  # An interrupt may have cut the ending itself short.
             layer.end(outer)
             raise
         result.departed |= departed
         result.outgrown |= lost
+        tape.hazards.shares_generator |= shares_generator
         result.native_calls[call.key] = not departed
         if obstacle:
             result.obstacles[name] = obstacle
@@ -189,9 +196,9 @@ class _NativeLayer(ForeignCodeGuard):
         super().hold_while_saving(stack, count)
         self.recorder.call_after_saves(count, self.end_saving)
 
-    def end(self, outer: Any) -> tuple[bool, bool, str]:
+    def end(self, outer: Any) -> tuple[bool, bool, bool, str]:
         current.layer = outer
-        outcome: tuple[bool, bool, str] = self.recorder.stop()
+        outcome: tuple[bool, bool, bool, str] = self.recorder.stop()
         if self._saving is not None:
             self.end_saving()
         if "hooks" in vars(self):
@@ -205,6 +212,13 @@ def _encode(action: Action | None) -> tuple[int, int]:
     if action is None:
         return 0, 0
     return _PLACEMENTS[action.placement], action.copies & (1 << 64) - 1
+
+
+def _draw_length(hazards: ObservedHazards, generator: Any, op: Operator, arguments: Any) -> int:
+    """-1 if the result must be kept. ``arguments`` has those that go by keyword too."""
+    if hazards.shares_generator:
+        return -1
+    return hazards.draw_lengths.of(generator, op, *split_arguments(op.func, arguments))
 
 
 def _describe(name: str, overload: str) -> Operator | None:
@@ -259,7 +273,7 @@ def _calibrate(extension: ModuleType) -> tuple[float, float]:
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
     plain = seconds_per_call(torch.neg)
     try:
-        recorder.start()
+        recorder.start(0, [], [])
         observed = seconds_per_call(torch.neg)
     finally:
         recorder.stop()

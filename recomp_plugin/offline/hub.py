@@ -61,7 +61,7 @@ def plan_from_config(
     ``dtype`` is a name in torch, and ``setup`` goes to ``plan_model``.
     """
     Setup(**setup)
-    with _quiet():
+    with _quiet(), _blaming(source):
         config = _load_config(source)
         chosen = getattr(torch, dtype) if dtype else config.dtype or torch.float32
         model, task = _build(config, torch.float32 if mixed else chosen, attention)
@@ -92,6 +92,17 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    """A setting of the wrong kind can fail anywhere, in transformers or here."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The config of {source!r} is broken: {_cause(error)}.") from error
 
 
 def _cause(error: Exception) -> str:

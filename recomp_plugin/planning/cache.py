@@ -124,7 +124,10 @@ class PlanCache:
             return self._learning
         grown = bool(estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum())
         # A bound is only worth tightening if it makes the plan drop more than the policy asks for.
-        is_loose = not (estimate.is_tight or prediction.is_preferred) and entry.traces < _PATIENCE
+        # So is a trace from a step that had no need to defer its logits.
+        ways = [each.trace.loss_heads for each in entry.families.values()]
+        is_tight = estimate.is_tight and not any(more > family.trace.loss_heads for more in ways)
+        is_loose = not (is_tight or prediction.is_preferred) and entry.traces < _PATIENCE
         return step_plan(prediction, traces=grown or is_loose, is_exact=False)
 
     def _planner(self, entry: _FormEntry, family: TraceFamily) -> Planner:

@@ -49,6 +49,7 @@ from recomp_plugin.runtime.updates import Updates
 from recomp_plugin.runtime.usage import usage_of
 from recomp_plugin.runtime.wrapper import Wrapper
 from recomp_plugin.sizes import MIB
+from recomp_plugin.tape.borrowed import weights_of
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import storage_of
 from recomp_plugin.tape.tape import ObservedHazards, Tape
@@ -60,6 +61,8 @@ _SETTLED_ENTRIES = 64
 # With no budget, a learning step takes the loss in blocks if the three tensors of the logits' size
 # that it would hold need a tenth of the device.
 _LARGE_LOGITS = 0.1 / 3
+# And of the activations that a budget allows.
+_LARGE_IN_A_BUDGET = 0.002
 _LOGIT_BYTES = 4
 
 
@@ -89,7 +92,9 @@ class Controller:
         self._plans = PlanCache(options, self._segment)
         self._plans.reprice(self.engines.current.host_seconds)
         self._first_plans = {traces: learning_plan(options, traces) for traces in (False, True)}
-        self._hazards = ObservedHazards(kernels=KnownKernels(options.vouched))
+        self._hazards = ObservedHazards(
+            kernels=KnownKernels(options.vouched), weights=weights_of(model)
+        )
         self._overruns = Overruns(self.budget, self.notices, self._plans)
         self._link: Link | None = None
         self._offloads = options.offloads
@@ -130,6 +135,7 @@ class Controller:
     def _take_census(self) -> Statics:
         before = self.statics.form
         self.statics = Statics(self.model, self.updates.optimizers(), self._parallel)
+        self._hazards.weights = weights_of(self.model)
         if self.statics.form != before:
             self._settled.clear()
         if self.statics.device is not self._meter.device:
@@ -186,7 +192,9 @@ class Controller:
             Tracer(tape, statics.storage_ids(), meter) if traces else None,
             self.engines.python_layers,
             self._segment,
-            0 if self.options.has_budget else _LARGE_LOGITS * self.budget.device_limit,
+            _LARGE_LOGITS * self.budget.device_limit
+            if not self.options.has_budget
+            else _LARGE_IN_A_BUDGET * limits.for_activations(signature.size),
             is_compiled,
             statics.communication,
             self._link,

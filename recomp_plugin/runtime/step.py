@@ -188,13 +188,14 @@ class Step:
             loss.least_bytes = (
                 0  # A trace of this step must be like the one that it was planned by.
             )
-        if self._is_compiled:
+        has_room = plan.prediction is not None and plan.prediction.is_preferred
+        if self._is_compiled or (has_room and not self.result.outgrown):
             loss.way = LossHead.BLOCKS
         elif self._is_unsure and not (loss.way is LossHead.NEVER_MADE and plan.is_exact):
             loss.way = LossHead.RESIDENT
             if self._inexact_above < math.inf:
                 loss.room = partial(_room, self.meter, self._inexact_above)
-        loss.on_read = weakref.WeakMethod(self._note_read)
+        loss.tape, loss.on_read = self.tape, weakref.WeakMethod(self._note_read)
         loss.notes = None if self._tracer is None else self._tracer.loss_notes
         loss.start()
 
@@ -470,7 +471,7 @@ class Step:
             self.tape.close()
             patches.BACKWARD_ENTRY.release(self)
             self._tracer, self._executor, self.is_open = None, self._engine, False
-            self._offloader = self._link = self._loss.notes = None
+            self._offloader = self._link = self._loss.notes = self._loss.tape = None
 
 
 def _room(meter: Meter, limit: float) -> float:

@@ -7,6 +7,7 @@ what it encloses would not be recorded.
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import get_callback
@@ -23,8 +25,13 @@ from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class, 
 from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.runtime.notices import announce
 from recomp_plugin.runtime.stand_in import StandIn
+from recomp_plugin.tape.borrowed import is_quantised
 
 _WRAPPER_FUNCTION = "checkpoint_fn"
+_OWN_KEYWORDS = {
+    "preserve_rng_state",
+    *inspect.getfullargspec(inspect.unwrap(checkpoint)).kwonlyargs,
+}
 _FUNCTION_OF = methodcaller("get", CHECKPOINT_FUNCTION)
 
 
@@ -80,18 +87,18 @@ class Takeover:
         while self._stand_ins:
             self._stand_ins.pop().remove()
 
-    def _around(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or get_callback() not in (None, False):
-            return original(function, *args, **kwargs)
+            return original(*args, **kwargs)
         if self.thread.in_layer:
-            return function(*args, **kwargs)
-        module = _module_of(function)
+            return _directly(original, *args, **kwargs)
+        module = _module_of(args[0] if args else kwargs.get("function"))
         if module is None or not self._covers(module) or current_pass() != -1 or why_not_record():
-            return original(function, *args, **kwargs)
+            return original(*args, **kwargs)
         before = self.thread.is_enclosed
         try:
             self.thread.is_enclosed = True
-            return function(*args, **kwargs)
+            return _directly(original, *args, **kwargs)
         finally:
             self.thread.is_enclosed = before
 
@@ -129,8 +136,7 @@ def _may_have_state(module: nn.Module) -> bool:
     """Such as running statistics, which a second run would advance. Quantised weights are none."""
     buffers = saved_buffers(module)
     own = (*buffers, *module.parameters(recurse=False))
-    is_quantised = any(t.dim() > 1 and (t.itemsize == 1 or t.dtype is torch.int32) for t in own)
-    return any(buffer.is_floating_point() for buffer in buffers) and not is_quantised
+    return any(buffer.is_floating_point() for buffer in buffers) and not any(map(is_quantised, own))
 
 
 def bypass_checkpointing(twin: nn.Module) -> None:
@@ -141,7 +147,7 @@ def bypass_checkpointing(twin: nn.Module) -> None:
 
 def _bypasses(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
     return [
-        (vars(module), name, _directly)
+        (vars(module), name, partial(_directly, vars(module)[name]))
         for module in model.modules()
         for name in (CHECKPOINT_FUNCTION, _WRAPPER_FUNCTION)
         if callable(vars(module).get(name))
@@ -163,8 +169,18 @@ def _run_again(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs:
             table[name] = value
 
 
-def _directly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _directly(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What ``original`` would run in forward, with no checkpoint around it."""
+    function, *given = args or (kwargs.pop("function"),)
+    while isinstance(original, StandIn):
+        original = original.original
+    make_contexts = kwargs.get("context_fn", getattr(original, "keywords", {}).get("context_fn"))
+    kwargs = {name: value for name, value in kwargs.items() if name not in _OWN_KEYWORDS}
+    context = None if make_contexts is None else make_contexts()[0]
+    if context is None or type(context).__module__ == checkpoint.__module__:  # It only saves.
+        return function(*given, **kwargs)
+    with context:
+        return function(*given, **kwargs)
 
 
 def _module_of(function: Any) -> nn.Module | None:

@@ -27,7 +27,7 @@ from recomp_plugin._torch.tensors import (
     version_of,
 )
 from recomp_plugin.devices import device_for
-from recomp_plugin.errors import anchor_changed
+from recomp_plugin.errors import anchor_changed, replay_differs
 from recomp_plugin.tape.operators import OWN_NAMESPACE
 from recomp_plugin.tape.storage import address_of, is_plain
 
@@ -138,7 +138,7 @@ class _Call:
         self.result = self._forward(*([] if context is None else [context]), *args, **kwargs)
         with no_dispatch_modes():
             if random is not None and has_moved(random):
-                self.random = random
+                self.random, self._after = random, random_state(random[0])
         return context, self.result
 
     def _replay(self, tensors: list[Tensor]) -> tuple[Any, Any]:
@@ -153,7 +153,11 @@ class _Call:
         args, kwargs = tree_unflatten(leaves, self._layout)
         context = None if self._needs is None else _Context(self._needs)
         with restored(self._settings, self._wanted, self.random):
-            return context, self._forward(*([] if context is None else [context]), *args, **kwargs)
+            result = self._forward(*([] if context is None else [context]), *args, **kwargs)
+            with no_dispatch_modes():
+                if self.random is not None and has_moved(self._after):  # Another thread has drawn.
+                    raise replay_differs("?", self._name)
+        return context, result
 
 
 def suits_one_operator(args: Any, kwargs: Any) -> bool:

@@ -27,12 +27,21 @@ from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in
 from recomp_plugin.devices import device_for
 from recomp_plugin.planning.placement import KEEP, RECOMPUTE
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
+from recomp_plugin.tape.borrowed import is_worth_copying
 from recomp_plugin.tape.convolutions import FELL_BACK, FailureWatch
+from recomp_plugin.tape.draws import offset_of
 from recomp_plugin.tape.hooks import Hooks
 from recomp_plugin.tape.operators import OPERATORS, Operator, operator
 from recomp_plugin.tape.packer import Packer
 from recomp_plugin.tape.placements import STORED_FORMS
-from recomp_plugin.tape.storage import covers_storage, geometry_of, is_plain, probe, storage_of
+from recomp_plugin.tape.storage import (
+    address_of,
+    covers_storage,
+    geometry_of,
+    is_plain,
+    probe,
+    storage_of,
+)
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Anchor, Blank, LayerRecord, Read, Recipe, Value
 
@@ -66,6 +75,8 @@ class Recorder(Packer, Mode):
         self._work = tape.work
         self.uses_hooks = program is not CHECKPOINTED
         self._kept_off_path = tape.hazards.unrepeatable
+        # The anchors of the recipe that is being made which are to be copied, and their tensors.
+        self._borrowed: list[tuple[Anchor, Tensor]] = []
 
     def begin(self) -> None:
         if not self.tape.in_forward:
@@ -119,11 +130,14 @@ class Recorder(Packer, Mode):
             if self.stream is not None and not self._on_stream():
                 self.tape.note_side_stream((args, kwargs))
                 self.tape.note_side_stream(result := self._attend(op, args, kwargs or _NO_KWARGS))
-                return result
-            if self._quiet[self.position] is not op or op.writes or self.function_depth:
-                return self._attend(op, args, kwargs or _NO_KWARGS)
-            self.position += 1
-            return op.call(*args, **kwargs) if kwargs else op.call(*args)
+            elif self._quiet[self.position] is not op or op.writes or self.function_depth:
+                result = self._attend(op, args, kwargs or _NO_KWARGS)
+            else:
+                self.position += 1
+                result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+            if not (op.reshapes or (op.writes and not (op.batch_norm or op.foreign))):
+                self.tape.borrowed.own.update(map(address_of, tensors_in(result)))
+            return result
         finally:
             self._running = outer
 
@@ -200,6 +214,7 @@ class Recorder(Packer, Mode):
             self._finish_recipe(recipe, op, args, result)
         elif action.placement in STORED_FORMS and self._on_stream():
             self._store(op, action, tensors_in(result)[-1])
+        self._borrowed.clear()
         self._work.recording_seconds += time.perf_counter() - start
         return result
 
@@ -233,6 +248,14 @@ class Recorder(Packer, Mode):
     def _finish_recipe(self, recipe: Recipe, op: Operator, args: Any, result: Any) -> None:
         if recipe.failures is not None and not recipe.failures.saw_none():
             return
+        if recipe.random and recipe.draw_end not in (None, _offset(recipe.random[0])):
+            self.tape.hazards.shares_generator = True
+            return
+        if borrowed := [pair for pair in self._borrowed if pair[0].version is not None]:
+            if not is_worth_copying([tensor for _, tensor in borrowed], result):
+                return
+            for anchor, tensor in borrowed:
+                anchor.tensor, anchor.version = self.tape.borrowed.copy_of(tensor), None
         for index, output in enumerate(result if isinstance(result, tuple | list) else (result,)):
             if isinstance(output, Tensor):
                 self._drop(recipe, index, output)
@@ -264,7 +287,7 @@ class Recorder(Packer, Mode):
     def _recipe(self, op: Operator, args: Any, kwargs: Any, copies: int) -> Recipe:
         if (op.conditional or self.stream is not None) and self.why_pinned(op, args, kwargs):
             raise Unreplayable
-        given = list(args)
+        given, self._borrowed = list(args), []
         if op.batch_norm and args[5]:
             # The statistics must advance once, and are not read.
             needed = args[1] is None or op.needs_statistics
@@ -292,10 +315,17 @@ class Recorder(Packer, Mode):
         if op.random and op.draws(args):
             generator = generator_for(args, kwargs)
             assert generator is not None
+            length = self.draw_length(generator, op, args, kwargs)
             recipe.random = random_state(generator)
+            recipe.draw_end = None if length is None else offset_of(recipe.random) + length
         if op.convolves and args[0].is_cuda:
             recipe.failures = FailureWatch(device_for(args[0].device), args[6])
         return recipe
+
+    def draw_length(self, generator: Any, op: Operator, args: Any, kwargs: Any) -> int | None:
+        if _offset(generator) is None or op.is_pure:
+            return None
+        return self.tape.hazards.draw_lengths.of(generator, op, args, kwargs)
 
     def why_pinned(self, op: Operator, args: Any, kwargs: Any) -> str:
         """Reasons against replaying that depend on the call, its tensors aside."""
@@ -322,8 +352,10 @@ class Recorder(Packer, Mode):
         captured = []
         for item in items:
             if isinstance(item, Tensor):
-                item = self._input(item)
+                tensor, item = item, self._input(item)
                 inputs.append(item)
+                if type(item) is Anchor and self.tape.borrowed.includes(tensor):
+                    self._borrowed.append((item, tensor))
             elif type(item) is list:
                 item = self._capture(item, inputs)
             captured.append(item)
@@ -355,6 +387,10 @@ class Recorder(Packer, Mode):
             value = None if storage is None else self.tape.dropped(storage)
             if value is not None and storage is not None and value.layer is self.layer:
                 value.handed_on = version_of(tensor), probe(tensor, storage)
+
+
+def _offset(generator: torch.Generator) -> int | None:
+    return generator.get_offset() if generator.device.type == "cuda" else None
 
 
 def _is_deterministic() -> bool:

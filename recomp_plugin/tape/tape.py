@@ -21,8 +21,10 @@ from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
 from recomp_plugin._torch.tensors import count_holders, tensors_in
 from recomp_plugin.devices import Device
+from recomp_plugin.tape.borrowed import Borrowed, Storages
 from recomp_plugin.tape.casts import Casts
 from recomp_plugin.tape.convolutions import EngineTrials
+from recomp_plugin.tape.draws import DrawLengths
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.rebinding import follow_rebinding
 from recomp_plugin.tape.rebuilding import clear_retained, rebuild
@@ -51,7 +53,9 @@ class ObservedHazards:
     # Whether code between the layers has worked on a side stream.
     has_side_streams: bool = False
     convolutions: EngineTrials = field(default_factory=EngineTrials)
+    draw_lengths: DrawLengths = field(default_factory=DrawLengths)
     kernels: KnownKernels = field(default_factory=KnownKernels)
+    weights: Storages = field(default_factory=Storages)
 
 
 @dataclass
@@ -84,9 +88,7 @@ class NativeTape(Protocol):
 
     def is_on_side_stream(self, storage: UntypedStorage) -> bool: ...
 
-    def ask_of_operators(
-        self, is_known: Callable[..., bool], agree: Callable[..., bool]
-    ) -> None: ...
+    def ask(self, *questions: Callable[..., Any]) -> None: ...
 
     def take_held(self) -> list[UntypedStorage]: ...
 
@@ -126,7 +128,7 @@ class Tape:
         # The stream that the step began on, and the storages that others have used.
         self.stream = device.stream()
         self._on_side_streams: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self.casts = Casts()
+        self.casts, self.borrowed = Casts(), Borrowed(self.hazards.weights)
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
         self.in_forward = False
         # Whether every save goes through the hooks, and is listed here with every anchor.
@@ -149,6 +151,7 @@ class Tape:
     def end_forward(self) -> None:
         self.values.clear()
         if self.in_forward:
+            self.borrowed.forget_all()
             if self.native is not None:
                 self.native.end_forward()
             for group in _DURING_FORWARD:
@@ -219,6 +222,7 @@ class Tape:
         value = self.dropped(storage)
         if value is not None:
             value.handed_on = None
+        self.borrowed.forget(storage)
         anchors = (reference() for reference in self.anchors.get(id(storage), ()))
         unchecked = [a for a in anchors if a is not None and a.digest is None]
         digest = fingerprint(storage) if unchecked else None
@@ -243,6 +247,7 @@ class Tape:
 
     def _protect(self, storage: UntypedStorage, counted: int) -> None:
         self.casts.forget()
+        self.borrowed.forget(storage)
         for reference in self.anchors.pop(id(storage), ()):
             anchor = reference()
             if anchor is not None:

@@ -21,6 +21,7 @@ from recomp_plugin._torch.settings import RandomState, Setting, read_settings, r
 from recomp_plugin._torch.tensors import alias, version_of
 from recomp_plugin.errors import anchor_changed, replay_differs
 from recomp_plugin.tape.convolutions import FailureWatch
+from recomp_plugin.tape.draws import draw_again
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.storage import (
     Geometry,
@@ -161,6 +162,7 @@ class Recipe:
         "args",
         "call",
         "can_overwrite",
+        "draw_end",
         "failures",
         "kwargs",
         "layer",
@@ -194,6 +196,8 @@ class Recipe:
         self.settings: tuple[Setting, ...] = ()
         self.wanted_settings: list[Any] = []
         self.random: RandomState | None = None
+        # Where the call leaves a CUDA generator.
+        self.draw_end: int | None = None
         self.failures: FailureWatch | None = None
         # A few bytes of a random result, which another thread's draw may have got ahead of.
         self.probed: bytes | None = None
@@ -242,6 +246,11 @@ class Recipe:
             self.failures.begin_replay()
         if random is None and read_settings(self.settings) == self.wanted_settings:
             result = call(*args, **kwargs)
+        elif random is not None and self.draw_end is not None:
+            with restored(self.settings, self.wanted_settings):
+                result = draw_again(partial(call, *args, **kwargs), random, self.draw_end)
+            if result is None:
+                raise replay_differs(self.layer.name, self.name)
         else:
             with restored(self.settings, self.wanted_settings, random):
                 result = call(*args, **kwargs)

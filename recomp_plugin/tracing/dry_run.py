@@ -25,6 +25,7 @@ from recomp_plugin.devices import CPU, Device
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.planning.program import KEEP_ALL
 from recomp_plugin.planning.trace import Trace
+from recomp_plugin.tape.borrowed import weights_of
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tracing.as_cuda import OnDevice
@@ -81,6 +82,7 @@ def dry_run(
         twin = Twin(model, mode.stand_in)
         tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
         step = _DryStep(twin(model), tape, loss)
+        tape.hazards.weights.update(weights_of(twin(model)))
         for name, module in layers:
             step.wrap(name or type(module).__name__, twin(module))
         fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
@@ -149,6 +151,7 @@ class _DryStep:
             signature, key = signature_of(args, kwargs), (name, self._counts[name])
             self._counts[name] += 1
             recorder = self._tracer.recorder(key, signature, KEEP_ALL)
+            recorder.tape.borrowed.begin_layer(key[1], (args, kwargs))
             if self._loss is None:
                 return recorder.run(forward, args, kwargs)
             self._loss.enter_layer()

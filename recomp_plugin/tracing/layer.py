@@ -27,12 +27,19 @@ from recomp_plugin.devices import Work
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.planning.trace import NEVER, Kind, Operation, Origin, Save, TracedCall
+from recomp_plugin.tape.borrowed import TOO_LARGE, copied_bytes, is_worth_copying, region_of
 from recomp_plugin.tape.operators import Operator
 from recomp_plugin.tape.placements import STORED_FORMS
 from recomp_plugin.tape.placements.packed import PackedMask
 from recomp_plugin.tape.pure_calls import has_drawn
 from recomp_plugin.tape.rebinding import Source, source_of
-from recomp_plugin.tape.recorder import SHARED_GENERATOR, Recorder, Unreplayable, can_overwrite
+from recomp_plugin.tape.recorder import (
+    SHARED_GENERATOR,
+    Recorder,
+    Unreplayable,
+    can_overwrite,
+    generator_for,
+)
 from recomp_plugin.tape.saved import Dropped, Kept, Wrapped
 from recomp_plugin.tape.storage import (
     covers_storage,
@@ -75,6 +82,8 @@ class TracedLayer(Recorder):
         self._may_have_drawn = True
         # The version that each cast has made, by all that decides its bits.
         self._casts: dict[Hashable, int] = {}
+        # The running call's arguments that a recipe would copy.
+        self._copied: list[Tensor] = []
 
     def start(self) -> None:
         self._notes.layer, self._may_have_drawn = self, True
@@ -133,6 +142,7 @@ class TracedLayer(Recorder):
         written = op.written(args, kwargs) if op.writes else []
         blank = not pin and op.fills and covers_storage(args[0])
         unread = written if blank or op.batch_norm else []
+        self._copied.clear()
         versions = [self._read(t) for t in inputs if not any(t is u for u in unread)]
 
         def run() -> Any:
@@ -141,6 +151,8 @@ class TracedLayer(Recorder):
         key = (op, *((t.dtype, *t.shape, *t.stride()) for t in inputs if not pin))
         repeats, is_tried = notes.repeats, (notes.is_real or op.is_function) and not pin
         self._unrepeatable = repeats.known_reason(op, args, key) if is_tried else ""
+        if not pin and op.draws(args):  # Its trial is no workspace of the call.
+            self.draw_length(generator_for(args, kwargs), op, args, kwargs)
         result, scratch = notes.call(op, args, kwargs, inputs, run)
         if op.is_pure and notes.is_real:
             self._check_unwritten(op, inputs)
@@ -149,6 +161,9 @@ class TracedLayer(Recorder):
         if pin == SHARED_GENERATOR or (pin and is_tried):
             self._keep_results(op, result, is_mask=pin == SHARED_GENERATOR)
             self.tape.hazards.unrepeatable.add(op.identity)
+        if self._copied and not (pin or is_worth_copying(self._copied, result)):
+            pin = TOO_LARGE
+        self._copied.clear()
         if op.is_pure:
             size, now = repeats.scratch_bytes.get(key, 0), ledger.time
             scratch.append(ledger.allocate(size, Origin.STEP, now, now + 0.25))
@@ -304,8 +319,18 @@ class TracedLayer(Recorder):
         entry = self._verify(tensor)
         if entry is None:
             return -1
+        ledger, borrowed = self._ledger, self.tape.borrowed
         if self._notes.is_real and self.can_change_unseen(tensor, tensor.untyped_storage()):
-            self._ledger.trace.versions[entry.version].overwritten = True
+            ledger.trace.versions[entry.version].overwritten = True
+        elif is_plain(tensor) and not tensor.is_inference() and borrowed.includes(tensor):
+            self._copied.append(tensor)
+            if (key := (borrowed.round, region_of(tensor))) not in entry.copies:
+                size = copied_bytes(tensor) * (tensor.device == self.tape.device.torch_device)
+                now, shape = ledger.time + 1, tuple(tensor.shape)
+                copy = ledger.allocate(size, Origin.PLAN, now, now, shape)
+                entry.copies[key] = ledger.new_version(copy)
+            ledger.trace.versions[entry.copies[key]].readers.add(len(ledger.trace.calls) - 1)
+            return entry.copies[key]
         return entry.version
 
     def _produced(self, op: Operator, index: int, tensor: Tensor, key: Hashable) -> int:

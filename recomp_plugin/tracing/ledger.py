@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,8 @@ class Entry:
     # Tensors on this storage that the program holds, and when the last of them went.
     aliases: int = 0
     unreferenced: float = NEVER
+    # The versions that stand for recipes' copies of it.
+    copies: dict[Hashable, int] = field(default_factory=dict)
 
 
 class Ledger:
@@ -111,7 +113,9 @@ class Ledger:
         return len(self.trace.versions) - 1
 
     def overwrite(self, entry: Entry, pin: str = "") -> None:
-        self.trace.versions[entry.version].overwritten = True
+        for version in (entry.version, *entry.copies.values()):
+            self.trace.versions[version].overwritten = True
+        entry.copies.clear()
         entry.version = self.new_version(entry.index)
         self.trace.versions[entry.version].pin = pin
         entry.digest = None

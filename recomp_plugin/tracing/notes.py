@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recomp_plugin._torch.tensors import Deferred, is_weight, tensors_in
+from recomp_plugin._torch.tensors import Deferred, base_of, is_weight, tensors_in
 from recomp_plugin.devices import Device
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
@@ -65,7 +65,9 @@ class Notes:
         with ``is_own``, says that code behind the dispatcher has just made it."""
         ledger = self.ledger
         if ledger.find(tensor) is None and not is_weight(tensor):
-            node = tensor.grad_fn
+            node = base_of(
+                tensor
+            ).grad_fn  # A view would work its own out again, which may fail here.
             if is_own or (node is not None and self.nodes.is_of_this_step(node)):
                 return ledger.entry(tensor, Origin.STEP, ledger.before_next)
         return ledger.entry(tensor, Origin.INPUT)

@@ -163,14 +163,35 @@ def test_a_killed_build_leaves_no_orphan_and_blocks_nothing(start, tmp_path):
     assert "is ready" in output_of(start())
 
 
-def test_a_damaged_library_is_built_again(start, tmp_path):
+DAMAGES = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[: len(data) // 2],
+    "zeroed": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
+    "with no checksum": lambda data: data,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_library_is_built_again(start, tmp_path, damage):
     own = build.library_path()
     damaged = tmp_path / "cache" / own.relative_to(own.parents[2])
-    damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"")
+    shutil.copytree(own.parent, damaged.parent)
+    damaged.write_bytes(DAMAGES[damage](own.read_bytes()))
+    if damage == "with no checksum":
+        damaged.with_name("sha256").unlink()
     (tmp_path / "go").touch()
     assert "is ready" in output_of(start())
-    assert damaged.read_bytes() == own.read_bytes()
+    assert damaged.read_bytes() == own.read_bytes() and (tmp_path / "runs").exists()
+
+
+def test_headers_are_found_in_a_conda_environment(tmp_path, monkeypatch):
+    home, commands = tmp_path / "lib" / "python3" / "site-packages" / "torch", []
+    (tmp_path / "conda-meta").mkdir()
+    monkeypatch.setattr(build.torch, "__file__", str(home / "__init__.py"))
+    monkeypatch.setattr(build, "_run_tethered", lambda command, _: commands.append(command))
+    (tmp_path / "partial").touch()
+    build.compile_library(tmp_path / "library", ["sh"])
+    assert {str(tmp_path / "include"), f"-L{tmp_path / 'lib'}"} <= set(commands[0])
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ fill ``empty`` tensors through raw pointers, save side results, and write what t
 """
 
 import ctypes
+import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from support import Measured, checkpointed
 from torch import nn
 
 from recomp_plugin import BudgetError, ConfigError, Options, RecomputeWarning
+from recomp_plugin.tape.known_kernels import KnownKernels
 
 pytestmark = pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 
@@ -206,6 +209,23 @@ def test_any_other_is_kept_and_named(engine, middle, name):
     with attach(model, activation_budget=plain.peak // 4), pytest.raises(BudgetError) as refusal:
         loss().backward()
     assert name in str(refusal.value) and "replayable=" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("module", "version", "is_known"),
+    [
+        ("liger_kernel.ops.swiglu", "0.8.1.dev3+g1", True),
+        ("liger_kernel.ops.swiglu", "0.5.10", False),
+        ("liger_kernel.ops.swiglu", "1.0", False),
+        ("liger_kernel.ops.swiglu", "unknown", False),
+        ("liger_kernel.ops.cutile.ops.swiglu", "0.8.1", False),
+    ],
+)
+def test_a_kernel_is_known_by_its_full_name_and_version(module, version, is_known, monkeypatch):
+    monkeypatch.setitem(sys.modules, "liger_kernel", SimpleNamespace(__version__=version))
+    function = named(Gated, module, "LigerSiLUMulFunction")
+    assert KnownKernels().has_function(function) == is_known
+    assert KnownKernels(["liger_kernel"]).has_function(function)
 
 
 def test_a_kernel_that_writes_its_input_is_refused():

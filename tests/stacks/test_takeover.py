@@ -148,6 +148,46 @@ def test_backward_can_come_after_remove():
     assert Measured(model, removed).equals(own)
 
 
+class WithKeywords(transformers.PreTrainedModel):
+    supports_gradient_checkpointing = True
+
+    def __init__(self, call):
+        super().__init__(transformers.PretrainedConfig())
+        self.blocks, self.call, self.gradient_checkpointing = GPT().blocks, call, False
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.call(self._gradient_checkpointing_func, block, x)
+        return x.square().mean()
+
+
+def lower_precision():
+    return torch.autocast("cpu"), torch.autocast("cpu")
+
+
+def selective():
+    return torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+
+OWN = {"use_reentrant": False, "preserve_rng_state": True, "determinism_check": "none"}
+CALLS = {
+    "options": lambda run, block, x: run(block, x, **OWN, debug=False, early_stop=False),
+    "by keyword": lambda run, block, x: run(function=block, x=x),
+    "selective": lambda run, block, x: run(block, x, context_fn=selective),
+    "a context that counts": lambda run, block, x: run(block, x, context_fn=lower_precision),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_all_that_checkpoint_takes_is_accepted(engine, name):
+    model, x = WithKeywords(CALLS[name]), torch.randn(2, 32, 64)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    plain = Measured(model, lambda: model(x))
+    with attach(model, max_rho=4):
+        assert all(Measured(model, lambda: model(x)).equals(plain) for _ in range(3))
+        assert count_in_step(lambda: model(x), "addmm") == 4 * len(model.blocks)
+
+
 def test_any_other_checkpointing_gets_a_notice():
     model, batch = GPT(), tokens()
     with checkpointed(model.blocks):

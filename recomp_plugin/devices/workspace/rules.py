@@ -317,7 +317,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("gather", "scatter", "scatter_add"), _gather),
     **dict.fromkeys(("cat", "stack"), _join),
     **dict.fromkeys(("clone", "_to_copy"), lambda args, out: [_tile(args[0])]),
-    "copy": lambda args, out: [_tile(args[1])],
+    "copy": lambda args, out: [_tile(args[1]) if isinstance(args[1], Tensor) else 0],
     "_ctc_loss_backward": _ctc_backward,
     **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), _lstm),
     "embedding": lambda args, out: [_copy(args[1])],

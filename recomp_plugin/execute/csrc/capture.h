@@ -56,7 +56,11 @@ class Capture {
     if (draws(op, arguments)) {
       auto generator = generator_for(arguments);
       if (!generator) return nullptr;
-      recipe->random.emplace(std::move(*generator));
+      const bool is_counted = generator->device().is_cuda() && !op.is_pure;
+      const int64_t length = is_counted ? tape_.draw_length(*generator, op, arguments) : 0;
+      if (length < 0) return nullptr;
+      RandomState& random = recipe->random.emplace(std::move(*generator));
+      if (is_counted) random.end = random.whole.get_offset() + length;
     }
     recipe->arguments.reserve(arguments.size());
     for (const c10::IValue& item : arguments) {
@@ -75,6 +79,11 @@ class Capture {
 
   void finish(const std::shared_ptr<Recipe>& recipe, Arguments results) {
     if (recipe->failures && !recipe->failures->saw_none()) return;
+    if (recipe->random && !recipe->random->was_alone()) {
+      tape_.shares_generator = true;
+      return;
+    }
+    if (!copy_borrowed(*recipe, results)) return;
     const Operator& op = *recipe->op;
     std::optional<bool> is_cpu;
     for (size_t index = 0; index < results.size(); ++index) {
@@ -150,6 +159,25 @@ class Capture {
            Geometry(tensor) == input.geometry && tensor.storage().nbytes() == input.value->bytes;
   }
 
+  // False if the results are better kept.
+  bool copy_borrowed(Recipe& recipe, Arguments results) {
+    const auto is_due = [](const Input& input) {
+      return input.anchor.is_borrowed && !input.anchor.is_private;
+    };
+    if (std::ranges::none_of(recipe.inputs, is_due)) return true;
+    size_t bytes = 0;
+    each_tensor(results, [&](const at::Tensor& result, size_t, int) {
+      bytes += is_plain(result) ? result.nbytes() : 0;
+    });
+    for (const Input& input : recipe.inputs) {
+      if (is_due(input) && !Borrowed::is_worth_copying(input, bytes)) return false;
+    }
+    for (Input& input : recipe.inputs) {
+      if (is_due(input)) tape_.borrowed.move_to_copy(input);
+    }
+    return true;
+  }
+
   void share(const Cast& first, const at::Tensor& result) {
     auto recipe = std::make_shared<Recipe>();
     Input& input = recipe->inputs.emplace_back(0, -1, result);
@@ -201,6 +229,7 @@ class Capture {
     if (must_copy || ((!storage.resizable() || tape_.is_exposed(storage)) && !is_weight(tensor))) {
       input.snapshot();
     } else {
+      input.anchor.is_borrowed = recipe->op && tape_.borrowed.includes(tensor);
       tape_.add_anchor(recipe, recipe->inputs.size() - 1);
     }
   }

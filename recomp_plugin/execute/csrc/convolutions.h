@@ -19,11 +19,13 @@ inline int64_t failures_on(at::Device device) {
 inline py::list to_python(Arguments arguments) {
   py::list list;
   for (const c10::IValue& item : arguments) {
-    list.append(is_given(item)  ? py::cast(item.toTensor())
-                : item.isList() ? py::cast(item.toIntVector())
-                : item.isBool() ? py::cast(item.toBool())
-                : item.isInt()  ? py::cast(item.toInt())
-                                : py::none());
+    list.append(is_given(item)    ? py::cast(item.toTensor())
+                : item.isList()   ? py::cast(item.toIntVector())
+                : item.isBool()   ? py::cast(item.toBool())
+                : item.isDouble() ? py::cast(item.toDouble())
+                : item.isDevice() ? py::cast(item.toDevice())
+                : item.isInt()    ? py::cast(item.toInt())
+                                  : py::none());
   }
   return list;
 }

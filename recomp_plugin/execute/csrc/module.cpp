@@ -1,6 +1,7 @@
 // The native engine as `execute/native.py` sees it.
 #include <torch/csrc/Exceptions.h>
 
+#include "deferred.h"
 #include "recorder.h"
 
 namespace recomp {
@@ -57,6 +58,7 @@ PYBIND11_MODULE(recomp_native, module) {
   if (PyModule_AddFunctions(module.ptr(), hooks) < 0) throw py::error_already_set();
   pack_hook = py::object(module.attr("pack")).release().ptr();
   module.def("connect", [](py::object given) { services = given.release(); });
+  module.def("with_memory_on_demand", &with_memory_on_demand);
   module.def("unobserved", [](const py::object& call) {
     OwnWork own;
     call();
@@ -71,7 +73,7 @@ PYBIND11_MODULE(recomp_native, module) {
            [](Tape& tape, const std::string& identity) {
              tape.unrepeatable.insert(number_of(identity));
            })
-      .def("ask_of_operators", &Tape::ask_of_operators)
+      .def("ask", &Tape::ask_through)
       .def("has_anchors", &Tape::has_anchors)
       .def("before_write", if_available(&Tape::before_write))
       .def("protect_anchors", if_available(&Tape::protect_anchors))

@@ -38,20 +38,23 @@ class Recorder : public Observer {
         capture_(*tape_, layer_, chained),
         on_write_(std::move(on_write)) {}
 
-  void begin() {
+  void begin(int64_t round, const std::vector<at::Tensor>& own,
+             const std::vector<at::Tensor>& older) {
+    tape_->borrowed.begin_layer(round, own, older);
     tape_->recording_thread = std::this_thread::get_id();
     start();
   }
 
-  // Whether it left its program, whether it got lost, and what it met and could not follow.
-  std::tuple<bool, bool, std::string> end() {
+  // Whether it left its program, got lost, and met another thread's draw; and what it could not
+  // follow.
+  std::tuple<bool, bool, bool, std::string> end() {
     stop();
     after_saves_ = py::object();
     tape_->recording_thread.reset();
     tape_->casts.forget();
     tape_->forget_dead_values();
     raise_failure();
-    return {cursor_.has_departed(), cursor_.is_lost(), obstacle_};
+    return {cursor_.has_departed(), cursor_.is_lost(), tape_->shares_generator, obstacle_};
   }
 
   void hand_on(const std::vector<at::Tensor>& outputs) {
@@ -243,6 +246,10 @@ class Recorder : public Observer {
     if (stack.size() < op.result_count || stack.empty()) return;  // The kernel has thrown.
     const Arguments results = last(stack, op.result_count);
     if (open.is_aside) note_side_stream(results);
+    if (!(op.only_views || op.reshapes || (op.writes && !op.batch_norm && !op.foreign))) {
+      each_tensor(results,
+                  [&](const at::Tensor& result, size_t, int) { tape_->borrowed.note_own(result); });
+    }
     if (open.cast) {
       capture_.finish_cast(open.recipe, *open.cast, results);
     } else if (open.recipe) {

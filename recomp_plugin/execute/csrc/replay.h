@@ -66,7 +66,8 @@ inline void safe_softmax(torch::jit::Stack& stack) {
   stack = {std::move(result)};
 }
 
-inline void call_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrites) {
+// False if another thread has drawn from its generator meanwhile.
+inline bool try_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrites) {
   const Operator& op = *recipe.op;
   py::gil_scoped_release released;
   at::AutoGradMode grad_mode(recipe.trains);
@@ -81,6 +82,17 @@ inline void call_kernel(Recipe& recipe, torch::jit::Stack& stack, bool overwrite
     safe_softmax(stack);
   } else {
     (overwrites && op.twin ? *op.twin : op.find()).callBoxed(stack);
+  }
+  return !recipe.random || recipe.random->was_alone();
+}
+
+inline void call_kernel(Recipe& recipe, const Layer& layer, torch::jit::Stack& stack,
+                        bool overwrites) {
+  constexpr int kAttempts = 64;
+  const torch::jit::Stack given = recipe.random && recipe.random->end ? stack : torch::jit::Stack();
+  for (int attempt = 1; !try_kernel(recipe, stack, overwrites); ++attempt) {
+    if (attempt == kAttempts) raise("replay_differs", layer.name, recipe.name());
+    stack = given;
   }
 }
 
@@ -111,9 +123,9 @@ inline c10::SmallVector<Storage, 3> replay(Recipe& recipe, const Layer& layer, b
     stack = detail::arguments_of(recipe, layer, overwrites);
     if (has_modes) shown = stack;
     if (recipe.settings.hold()) {
-      detail::call_kernel(recipe, stack, overwrites);
+      detail::call_kernel(recipe, layer, stack, overwrites);
     } else {
-      recipe.settings.run_under([&] { detail::call_kernel(recipe, stack, overwrites); });
+      recipe.settings.run_under([&] { detail::call_kernel(recipe, layer, stack, overwrites); });
     }
   }
   if (recipe.failures && !recipe.failures->saw_none()) raise("out_of_memory", layer.name);

@@ -83,6 +83,8 @@ struct RandomState {
   // dropout again.
   at::Generator whole;
   at::Tensor state;
+  // Where the call leaves a CUDA generator, unless another thread draws too.
+  std::optional<uint64_t> end;
 
   explicit RandomState(at::Generator source) : generator(std::move(source)) {
     std::scoped_lock lock(generator.mutex());
@@ -91,6 +93,12 @@ struct RandomState {
     } else {
       state = generator.get_state();
     }
+  }
+
+  bool was_alone() {
+    if (!end) return true;
+    std::scoped_lock lock(generator.mutex());
+    return generator.get_offset() == *end;
   }
 
   // The generator stands there again for as long as the result lives.

@@ -5,10 +5,13 @@
 // without the GIL, so other threads leave it alone. At all other times the GIL guards it.
 #pragma once
 
+#include <c10/util/hash.h>
+
 #include <chrono>
 #include <thread>
 #include <unordered_set>
 
+#include "borrowed.h"
 #include "casts.h"
 #include "rebuild.h"
 
@@ -45,6 +48,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // The identities of the operators that are kept wherever a layer is off its program's path.
   std::unordered_set<int> unrepeatable;
   Casts casts;
+  Borrowed borrowed;
+  // Whether another thread has been seen to draw from a generator during a call.
+  bool shares_generator = false;
   // Operator calls that were seen, saved tensors that passed through the hooks, and time taken.
   int64_t call_count = 0, save_count = 0;
   double recording_seconds = 0, rebuilding_seconds = 0;
@@ -55,9 +61,32 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   // `is_known` says of a foreign operator's Python facts whether it is pure, and `agree` of a
   // convolution and its arguments whether backward's thread would give the same bits.
-  void ask_of_operators(py::object is_known, py::object agree) {
+  void ask_through(py::object is_known, py::object agree, py::object draw_length,
+                   py::object is_weight) {
     is_known_ = std::move(is_known);
     agree_ = std::move(agree);
+    draw_length_ = std::move(draw_length);
+    borrowed.is_weight = std::move(is_weight);
+  }
+
+  // By how much a call advances a CUDA generator, as in `tape/draws.py`. -1 if it must be kept.
+  int64_t draw_length(const at::Generator& generator, const Operator& op, Arguments arguments) {
+    if (shares_generator || !draw_length_) return -1;
+    size_t key = std::hash<const void*>()(&op);
+    for (const c10::IValue& item : arguments) {
+      if (is_given(item)) key = c10::hash_combine(key, c10::get_hash(item.toTensor().sizes()));
+      if (is_given(item)) key = c10::hash_combine(key, item.toTensor().itemsize());
+      if (item.isIntList()) key = c10::hash_combine(key, c10::get_hash(item.toIntVector()));
+      if (item.isDouble()) key = c10::hash_combine(key, c10::get_hash(item.toDouble()));
+    }
+    if (const auto known = draw_lengths_.find(key); known != draw_lengths_.end()) {
+      return known->second;
+    }
+    py::gil_scoped_acquire gil;
+    OwnWork own;
+    py::list given = to_python(arguments);
+    if (op.generator_at >= 0) given[op.generator_at] = generator;
+    return draw_lengths_[key] = py::cast<int64_t>(draw_length_(generator, op.described, given));
   }
 
   bool engines_agree(const Operator& op, Arguments arguments) {
@@ -150,6 +179,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   void protect_anchors(const Storage& storage, int64_t counted = 0) {
     casts.forget();
+    borrowed.forget(storage);
     for (auto& [recipe, input] : readers_of(storage)) recipe->inputs[input].snapshot(counted);
     anchors_.erase(storage.unsafeGetStorageImpl());
   }
@@ -182,6 +212,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // Code outside the layers has an alias with a version counter of its own, or none.
   void note_escape(const Storage& storage) {
     if (const auto* value = dropped(storage)) (*value)->handed_on.reset();
+    borrowed.forget(storage);
     std::optional<int64_t> digest;
     for (auto& [recipe, input] : readers_of(storage)) {
       if (recipe->inputs[input].anchor.digest) continue;
@@ -218,7 +249,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // The step is over. Saved tensors that remain can still be rebuilt.
   void close() {
     watcher_ = py::none();
-    is_known_ = agree_ = py::object();
+    is_known_ = agree_ = draw_length_ = borrowed.is_weight = py::object();
     sources_.clear();
   }
 
@@ -286,7 +317,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
     if (std::exchange(retained_layer_, layer) != layer) clear_retained(retained_);
   }
 
-  py::object watcher_, is_known_, agree_;
+  py::object watcher_, is_known_, agree_, draw_length_;
+  std::unordered_map<size_t, int64_t> draw_lengths_;
   std::unordered_map<const Operator*, bool> known_;
   std::recursive_mutex rebuilding_;
   std::unordered_map<Address, std::shared_ptr<Value>> values_;

@@ -86,6 +86,8 @@ struct Anchor {
   std::optional<int64_t> digest;
   // Whether it is a copy of the recipe's own, which cannot change.
   bool is_private = false;
+  // Whether it is to be copied once its call has run: see `borrowed.h`.
+  bool is_borrowed = false;
   std::shared_ptr<Parked> parked;
 };
 

@@ -81,7 +81,8 @@ def begin_pass(
         if isinstance(source, Projection):
             source.prepare()
             source.note_pass()
-    walk = Pass(node, least_rows)
+    only_rows = all(s.is_lent for s in node.sources if isinstance(s, Projection))
+    walk = Pass(node, least_rows, only_rows)
     if head.notes.is_tracing:
         head.notes.passing(beside + walk.workspace(True, is_written=True), RESIDENT)
         head.notes.passing(beside + walk.workspace(False, is_written=not is_gradient), NEVER_MADE)

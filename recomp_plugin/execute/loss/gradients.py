@@ -60,6 +60,8 @@ def _before_node(projection: Projection | None, gradient: Any) -> None:
             return
         cell, head, count = gradient.cell, projection.head, projection.rows * projection.columns
         head.notes.work(DEFERRED - HELD_SOFTMAX, _SOFTMAX_FLOPS * count, _SOFTMAX_BYTES * count)
+        if projection.data is not None and not projection.can_be_remade():
+            projection.whole()
         if builds_graph or projection.is_lent or not projection.can_be_remade():
             cell.read()
             return

@@ -8,13 +8,23 @@ from typing import Any
 
 import torch
 
+from recomp_plugin._torch import patches
+from recomp_plugin.execute.build import extension_if_any
 from recomp_plugin.planning.placement import RESIDENT, LossHead
+from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.loss_notes import LossNotes
 
 
 class Head:
-    def __init__(self, way: LossHead, device: torch.device, notes: LossNotes) -> None:
-        self.way = way
+    def __init__(
+        self, way: LossHead, device: torch.device, notes: LossNotes, tape: Tape | None
+    ) -> None:
+        """With no ``tape``, the step is on fake tensors."""
+        self.way, self.tape = way, tape
+        self.extension = None if tape is None else extension_if_any()
+        if tape is not None:  # For ``x.data = logits``, which nothing else shows.
+            patches.ALIASES.hold(token := object())
+            weakref.finalize(self, patches.ALIASES.release, token)
         self.torch_device, self.device = device, notes.device_of(device)
         self.notes = notes
         # Once its step is over, any use of a deferred tensor makes it.

@@ -17,13 +17,19 @@ from recomp_plugin._torch.autograd import after_backward, next_node_number
 from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes
 from recomp_plugin._torch.settings import SETTINGS, read_settings, restored
+from recomp_plugin._torch.tensors import count_holders, is_weight
 from recomp_plugin.errors import logits_gone
 from recomp_plugin.execute.loss.head import Head
 from recomp_plugin.execute.loss.rows import Node, Pass, blocks
 from recomp_plugin.planning.placement import DEFERRED, NEVER_MADE, PLAIN, RESIDENT, LossHead
-from recomp_plugin.tape.storage import layout_of
+from recomp_plugin.tape.borrowed import copied_bytes
+from recomp_plugin.tape.storage import fingerprint, layout_of
+from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Anchor
 from recomp_plugin.tracing.loss_notes import product_workspace
+
+# Of a factor's storage: the tensor, the view that is multiplied, and the anchor.
+_OWN_HOLDERS = 3
 
 
 class Projection(Node):
@@ -49,14 +55,37 @@ class Projection(Node):
         self._resident: object = None
         self._made: object = None
         self._copies: object = None
+        self._borrowed: object = None
         head.projections.add(self)
         head.notes.note_rows(self.rows)
         head.notes.passing(self.nbytes + self._workspace(self.rows), PLAIN)
         self.prepare()
+        if head.tape is not None:
+            self._guard(head.tape, factors)
         if id(weight.untyped_storage()) in GATHERED:  # Sharding may free it before the loss.
             self._copies = head.notes.hold(self._factor_bytes(), (), NEVER_MADE)
             if self.data is None:
                 self._copy_factors()
+
+    def _guard(self, tape: Tape, factors: Sequence[Tensor]) -> None:
+        """Copy the factors that an owner may change, or else keep the logits. Have any write to
+        the others noticed before the logits are overwritten."""
+        size = sum(map(copied_bytes, filter(tape.borrowed.includes, factors)))
+        if size >= self.nbytes:
+            self.whole()
+            self._anchors = []
+            return
+        self._borrowed = self.head.notes.hold(size, (), DEFERRED)
+        for anchor, factor in zip(self._anchors, factors, strict=True):
+            storage = factor.untyped_storage()
+            if tape.borrowed.includes(factor):
+                anchor.snapshot()
+            elif id(storage) not in GATHERED:
+                tape.anchors.setdefault(id(storage), []).append(weakref.ref(anchor))
+                # A fingerprint waits for a GPU, and only an older alias can write there unseen.
+                is_aliased = is_weight(factor) and count_holders(storage) > _OWN_HOLDERS
+                if factor.is_cpu or is_aliased or not storage.resizable():
+                    anchor.digest = fingerprint(storage)
 
     @property
     def factors(self) -> list[Tensor]:

@@ -29,15 +29,15 @@ _TRIAL_STARTS, _TRIAL_ROWS = (1, 2), 3
 _MOST_RUNS = 1024
 
 
-def block_rows(rows: int, least: int = 0) -> int:
-    size = -(-rows // (_BLOCKS * _ROW_MULTIPLE)) * _ROW_MULTIPLE
+def block_rows(rows: int, least: int = 0, multiple: int = _ROW_MULTIPLE) -> int:
+    size = -(-rows // (_BLOCKS * multiple)) * multiple
     return max(least, min(size, _MOST_ROWS))
 
 
-def blocks(rows: int, least: int = 0) -> list[tuple[int, int]]:
+def blocks(rows: int, least: int = 0, multiple: int = _ROW_MULTIPLE) -> list[tuple[int, int]]:
     """The last takes in a remainder of so few rows that a kernel might treat it in another way."""
-    fewest = max(least, _ROW_MULTIPLE)
-    return list(pairwise([*range(0, max(1, rows - fewest + 1), block_rows(rows, least)), rows]))
+    fewest, step = max(least, multiple), block_rows(rows, least, multiple)
+    return list(pairwise([*range(0, max(1, rows - fewest + 1), step), rows]))
 
 
 class Node:
@@ -329,9 +329,12 @@ class Stored(Node):
 class Pass:
     """Works out a node from its first rows to its last, and holds one block at a time."""
 
-    def __init__(self, node: Node, least_rows: int = 0) -> None:
+    def __init__(self, node: Node, least_rows: int = 0, only_rows: bool = False) -> None:
+        """``only_rows`` if no product is taken, so that aligned rows can go a few at a time."""
         self.node = node
-        self._programs = [_program(Rows(node, *block)) for block in blocks(node.rows, least_rows)]
+        is_aligned = not any(each.columns % _ROW_MULTIPLE for each in (node, *node.sources))
+        multiple = _TRIAL_ROWS + 1 if only_rows and is_aligned else _ROW_MULTIPLE
+        self._programs = [_program(Rows(node, *b)) for b in blocks(node.rows, least_rows, multiple)]
 
     def __iter__(self) -> Iterator[tuple[slice, Any]]:
         """The caller lets go of each block before it asks for the next."""

@@ -18,14 +18,28 @@ from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
-from recomp_plugin._torch.tensors import Deferred, is_batched, set_data, tensors_in, tree_map_only
+from recomp_plugin._torch.tensors import (
+    Deferred,
+    is_alias_of,
+    is_batched,
+    refuse_address,
+    set_data,
+    tensors_in,
+    tree_map_only,
+)
 from recomp_plugin.execute.loss import gradients, rules
 from recomp_plugin.execute.loss.cell import Cell
 from recomp_plugin.execute.loss.projection import Projection
 from recomp_plugin.execute.loss.rows import Node
 from recomp_plugin.tape.operators import Operator, operator
+from recomp_plugin.tape.storage import geometry_of
 
 _GATHERS = torch.gather, Tensor.gather
+# Methods that reach a tensor's memory, or ask for its exact type, with no operator.
+_WITH_NO_OPERATOR = frozenset(
+    """numpy tolist data_ptr const_data_ptr storage storage_type is_shared share_memory_ apply_ map_
+    map2_ __array__ __dlpack__ __reduce_ex__ __repr__ __format__""".split()  # noqa: SIM905
+)
 
 
 class DeferredLogits(Deferred):
@@ -36,14 +50,30 @@ class DeferredLogits(Deferred):
     @classmethod
     def over(cls, cell: Cell, like: Tensor) -> DeferredLogits:
         tensor: DeferredLogits = cls.shaped_like(like, cell.head.torch_device)
+        if cell.head.extension is not None:
+            with no_function_subclasses():
+                tensor = cell.head.extension.with_memory_on_demand(tensor)
+        else:
+            refuse_address(tensor)
         tensor.cell = cell
         return tensor
 
     def ordinary(self) -> Tensor:
         if self.cell is None:
             return self.made
-        with kernels_only():
+        with kernels_only(), no_function_subclasses():
             return _view(self.cell.hand_over(), self)
+
+    def become(self, value: Tensor) -> None:
+        """From now on it is a view of the memory of ``value``, laid out as that is."""
+        if isinstance(value, Deferred):
+            cell = value.cell
+        else:
+            with kernels_only():
+                cell = Cell.around(self.cell.head, value.detach())
+        with no_function_subclasses():
+            set_data(self, self.over(cell, value))
+        self.cell = cell
 
     @property
     def data(self) -> Tensor:
@@ -51,18 +81,16 @@ class DeferredLogits(Deferred):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        cell = (
-            value.cell if isinstance(value, Deferred) else Cell.around(self.cell.head, value.data)
-        )
-        with no_function_subclasses():
-            set_data(self, self.over(cell, value))
-        self.cell = cell
+        self.become(value)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_function_subclasses():
             if func in _GATHERS and (gathered := _gather(*args, **(kwargs or {}))) is not None:
                 return gathered
+            name = getattr(func, "__name__", "")
+            if name in _WITH_NO_OPERATOR and getattr(args[0], "cell", True) is not None:
+                return _run_on_memory(name, args, kwargs or {})
             if all(issubclass(kind, cls) or kind is Tensor for kind in types):
                 return func(*args, **(kwargs or {}))
         return NotImplemented
@@ -111,38 +139,23 @@ class DeferredLogits(Deferred):
     def __tensor_unflatten__(parts: Any, _: Any, size: Any, stride: Any) -> Tensor:
         return _around(parts["made"])
 
-    # Each of these reads a tensor's memory with no operator.
     def _leaf(self) -> Tensor:
         return self.ordinary().detach().requires_grad_(self.requires_grad)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._leaf().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.ordinary().tolist()
-
-    def data_ptr(self) -> int:
-        return self.ordinary().data_ptr()
 
     def untyped_storage(self) -> Any:
         if self.cell is None or is_compiler_working():
             return super().untyped_storage()
         return self.ordinary().untyped_storage()
 
-    def storage(self) -> Any:
-        return self.ordinary().storage()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._leaf().__dlpack__(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._leaf().__reduce_ex__(protocol)
-
     def __deepcopy__(self, memo: Any) -> Any:
         return (self._leaf() if self.is_leaf else self.clone()).__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._leaf())
+
+def _run_on_memory(name: str, args: Any, kwargs: Any) -> Any:
+    leaves = {id(t): t._leaf() for t in tensors_in(args) if isinstance(t, DeferredLogits)}  # noqa: SLF001
+    first, *rest = (leaves.get(id(item), item) for item in args)
+    result = getattr(first, name)(*rest, **kwargs)
+    return args[0] if result is first else result
 
 
 def _view(memory: Tensor, like: Tensor) -> Tensor:
@@ -169,6 +182,10 @@ def _run_plainly(
         tell()
     for projection in borrowed:
         projection.take_back()
+    for tensor in own if op.writes else ():  # Such as ``resize_``, ``set_`` or ``out=``.
+        real = made[id(tensor)]
+        if geometry_of(real) != geometry_of(tensor) or not is_alias_of(real, tensor.cell.read()):
+            tensor.become(real)
     written = {id(made[id(tensor)]): tensor for tensor in own if op.writes}
     return tree_map_only(Tensor, lambda t: written.get(id(t), t), result) if written else result
 

@@ -29,6 +29,7 @@ from recomp_plugin.execute.loss.rows import Node, block_rows
 from recomp_plugin.execute.loss.tensor import DeferredLogits
 from recomp_plugin.planning.placement import DEFERRED, LossHead
 from recomp_plugin.tape.storage import blank_layout, is_plain
+from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.loss_notes import LossNotes, product_workspace
 
 # A product is taken for logits if it has this many columns, and twice as many as its input.
@@ -52,6 +53,8 @@ class LossWatch:
         self.vocabulary = 0
         self.is_on = self.defers = self._trains = False
         self.head: Head | None = None
+        # There in a real step.
+        self.tape: Tape | None = None
 
     @property
     def host_seconds(self) -> float:
@@ -97,7 +100,7 @@ class LossWatch:
         if self.is_on:
             self.stop()
         if self.head is not None:
-            self.head.is_open, self.head.room = False, None
+            self.head.is_open, self.head.room, self.head.tape = False, None, None
             # The weights are about to change, and these have had no backward to copy them.
             for projection in list(self.head.projections):
                 if projection.data is None:
@@ -167,7 +170,7 @@ class LossWatch:
         hidden, weight = factors[-2:]
         if self.head is None:
             notes = self.notes or LossNotes()
-            self.head = Head(self.way, hidden.device, notes)
+            self.head = Head(self.way, hidden.device, notes, self.tape)
         head = self.head
         if hidden.device != head.torch_device:
             return None

@@ -24,7 +24,7 @@ from recomp_plugin._torch.tensors import data_ptr
 from recomp_plugin.config import HOST, Options
 from recomp_plugin.devices import COPY_THREAD, CopyStream, Device, Memory
 from recomp_plugin.devices.host_memory import host_memory, ranks_on_this_machine
-from recomp_plugin.errors import ConfigError
+from recomp_plugin.errors import ConfigError, RebuildError
 from recomp_plugin.execute.offload.space import Extents, Space
 from recomp_plugin.planning.trace import LinkFacts
 from recomp_plugin.sizes import MIB, format_bytes
@@ -117,13 +117,23 @@ class FolderLink:
     def __init__(self, device: Device, folder: Path, limit: int) -> None:
         self.device, self.space = device, Space(limit)
         self._folder = folder
-        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
         self._stream = device.copy_stream()
         self._staging = None if self._stream is None else _pinned(self._stream, _CHUNK, 0)
-        self._thread = ThreadPoolExecutor(1, COPY_THREAD, device.make_current)
-        self._thread.submit(int).result()  # A thread that starts later would be the user's.
         self._bytes, self._seconds = 0, 0.0
+        self._open()
+        _FOLDER_LINKS.add(self)
+
+    def _open(self) -> None:
+        """A forked child has none of its parent's threads, and must not write that one's file."""
+        self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._process, self._sent = os.getpid(), set[int]()
+        self._thread = ThreadPoolExecutor(1, COPY_THREAD, self.device.make_current)
+        self.drain()  # A thread that starts later would be the user's.
+
+    def drain(self) -> None:
+        if self._process == os.getpid():
+            self._thread.submit(int).result()
 
     def send(self, data: Tensor, extents: Extents) -> Any:
         return self._start(data, extents, is_write=True)
@@ -132,6 +142,18 @@ class FolderLink:
         return self._start(data, extents, is_write=False)
 
     def _start(self, data: Tensor, extents: Extents, is_write: bool) -> Future[None]:
+        if self._process != os.getpid():
+            try:
+                self._open()
+            except OSError as error:
+                raise _unusable(self._folder, error) from None
+        if is_write:
+            self._sent.add(extents[0].start)
+        elif extents[0].start not in self._sent:
+            raise RebuildError(
+                "An offloaded activation belongs to the process that this one was forked from. "
+                "Run forward and backward in the same process."
+            )
         if self._stream is not None:
             self._stream.follow_main()
         # The thread empties the list, so the memory is always freed by whoever allocated it.
@@ -165,6 +187,19 @@ class FolderLink:
     def facts(self) -> LinkFacts:
         speed = self._bytes / self._seconds if self._seconds else 0.0
         return LinkFacts(self.space.limit, speed, _FILE_BYTES_PER_FLOP[self._stream is not None])
+
+
+_FOLDER_LINKS: weakref.WeakSet[FolderLink] = weakref.WeakSet()
+
+
+def _finish_copies() -> None:
+    """A child would wait for ever for one that was under way."""
+    for link in list(_FOLDER_LINKS):
+        link.drain()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_copies)
 
 
 def _unusable(folder: Path, error: BaseException | str) -> ConfigError:

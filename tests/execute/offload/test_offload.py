@@ -1,5 +1,6 @@
 """Offload to a folder: a lower peak, the same bits, and clear errors."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -254,6 +255,31 @@ def test_host_is_refused_for_a_model_on_the_cpu():
 def test_bad_options_are_named(options):
     with pytest.raises(ConfigError, match=list(options)[-1]):
         Options(**options)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_forked_processes_each_offload_by_themselves(engine, tmp_path, steps_before):
+    model, _ = thin(12)
+    losses = [lambda b=b: model(b, b) for b in (tokens(4, 128).roll(n, 1) for n in range(3))]
+    plains = [Measured(model, loss) for loss in losses]
+
+    def train(index):
+        for _ in range(4):
+            assert Measured(model, losses[index]).equals(plains[index])
+        assert handle.metrics[OFFLOADED] > 0
+
+    with attach(model, activation_budget=plains[0].peak // 8, offload=tmp_path) as handle:
+        for _ in range(steps_before):
+            losses[0]().backward()
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=train, args=(n,), daemon=True) for n in (1, 2)]
+        for child in children:
+            child.start()
+        train(0)
+        for child in children:
+            child.join(120)
+    assert [child.exitcode for child in children] == [0, 0]
 
 
 def test_no_thread_is_left(tmp_path):

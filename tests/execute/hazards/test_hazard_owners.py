@@ -1,0 +1,57 @@
+"""A tensor that plain training would not have saved stays its owner's."""
+
+import pytest
+import torch
+from engines import attach
+from owners import check_seed
+from support import Measured
+from torch import nn
+
+from benchmarks.memory import allocator_held
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_an_owner_does(seed):
+    check_seed(seed)
+
+
+class Masked(nn.Linear):
+    def forward(self, x, table):
+        return x + (super().forward(x)[:, None] + table).tanh().sin().mean(1)
+
+
+class Deep(nn.ModuleList):
+    def forward(self, x, table):
+        for layer in self:
+            x = layer(x, table)
+        return x.mean()
+
+
+def test_the_layers_of_a_pass_share_one_copy_and_it_is_planned_for():
+    model, x = Deep(Masked(64, 64) for _ in range(8)), torch.randn(4, 64)
+    table = torch.randn(4, 1024, 64)
+    plain = Measured(model, lambda: model(x, table))
+    with attach(model, policy="full") as handle:
+        steps = [Measured(model, lambda: model(x, table)) for _ in range(3)]
+        assert table.nbytes <= allocator_held(lambda: model(x, table)) < 1.2 * table.nbytes
+    assert all(step.equals(plain) for step in steps)
+    assert handle.plan.activation_peak_bytes == pytest.approx(steps[-1].peak, rel=0.05)
+
+
+class Lookup(nn.Linear):
+    def __init__(self, dtype, rows):
+        super().__init__(64, 64)
+        self.register_buffer("table", torch.ones(rows, 64, dtype=dtype))
+
+    def forward(self, x):
+        return super().forward(x) * self.table.sum(0, dtype=torch.float32) @ self.table[:64].float()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_neither_a_large_table_nor_a_quantised_weight_is_copied(dtype):
+    model, x = nn.Sequential(*(Lookup(dtype, 1 << 14) for _ in range(3))), torch.randn(4, 64)
+    with attach(model, policy="full"):
+        for _ in range(3):
+            assert allocator_held(lambda: model(x)) < model[0].table.nbytes / 8
+            model(x).mean().backward()
