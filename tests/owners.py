@@ -2,11 +2,14 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from engines import attach
 from torch import nn
+
+from recomp_plugin.planning.planner import Planner
 
 WIDTH, LENGTH, WORDS, STEPS = 16, 24, 256, 5
 
@@ -111,6 +114,13 @@ SETTINGS = [
 
 
 def check_seed(seed, device="cpu"):
-    ours, plain = play(seed, SETTINGS[seed % len(SETTINGS)], device), play(seed, None, device)
+    """Under a budget, planned steps defer their logits too, though all would fit."""
+    options, decide = SETTINGS[seed % len(SETTINGS)], Planner._decide
+
+    def with_leanest_head(planner, ways, *rest):
+        return decide(planner, ways[-1:], *rest)
+
+    with mock.patch.object(Planner, "_decide", with_leanest_head):
+        ours, plain = play(seed, options, device), play(seed, None, device)
     assert ours[-1] == plain[-1]
     assert ours == plain

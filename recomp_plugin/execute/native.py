@@ -111,8 +111,9 @@ class NativeEngine:
             else:
                 push_hooks(extension.pack, extension.unpack)
             current.layer = layer
-            own, older = tape.borrowed.sort_arguments(call.key[1], (call.args, call.kwargs))
-            recorder.start(tape.borrowed.round, own, older)
+            if (borrowed := tape.borrowed).number != call.key[1]:
+                borrowed.begin_pass(call.key[1])
+            recorder.start(borrowed.round, borrowed.first_node, (call.args, call.kwargs))
             called = time.perf_counter()
             output = call.forward(*call.args, **call.kwargs)
             start += time.perf_counter() - called
@@ -273,7 +274,7 @@ def _calibrate(extension: ModuleType) -> tuple[float, float]:
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
     plain = seconds_per_call(torch.neg)
     try:
-        recorder.start(0, [], [])
+        recorder.start(0, 0, ())
         observed = seconds_per_call(torch.neg)
     finally:
         recorder.stop()

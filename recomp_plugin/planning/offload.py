@@ -66,7 +66,8 @@ class Offloads:
 
     def away(self, index: int, choice: Choice, trips: Trips) -> Intervals:
         """Start and end are swapped, which takes a buffer away for that time."""
-        buffers, needs = (column[: len(trips)] for column in self.storages(index, choice))
+        buffers, needs = self.storages(index, choice)
+        buffers, needs = buffers[: len(trips)], needs[: len(trips)]
         delays = np.array(trips[: len(buffers)], np.intp).reshape(-1, 2)
         leaving, returning = np.minimum(index + delays, len(self._ends) - 1).T
         leaves, backs = self._ends[leaving], np.minimum(needs, self._resumptions[returning])

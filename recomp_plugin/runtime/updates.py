@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.zero import engine_of
+from recomp_plugin.tape.tape import protect_from_update
 
 
 def weakly(optimizers: Sequence[Optimizer]) -> Callable[[], list[Optimizer]]:
     """Lists those of ``optimizers`` that the user has not discarded."""
     references = list(map(weakref.ref, optimizers))
     return lambda: list(filter(None, map(weakref.ref.__call__, references)))
+
+
+@never_compile
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    protect_from_update(optimizer.param_groups)
 
 
 class Updates:
@@ -46,7 +56,10 @@ class Updates:
             if (note := note_update()) is not None:
                 note(optimizer)
 
-        self.remove = weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
+        hooks = ExitStack()
+        hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
+        hooks.enter_context(register_optimizer_step_post_hook(after_step))
+        self.remove = weakref.finalize(self, hooks.close)
 
     def optimizers(self) -> list[Optimizer]:
         named = list(self._list_named() or self._named())

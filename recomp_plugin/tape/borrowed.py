@@ -1,8 +1,9 @@
 """Copy what a recipe reads and somebody else may write, such as a mask, an input or a buffer.
 
 Plain training need not have saved it, so its owner may change it by any route. The layers of one
-pass through the model share one copy. ``execute/csrc/borrowed.h`` is the same.
-Invariant: an anchor is a weight, a copy, or made by its own layer or by this step's graph.
+pass through the model share one copy. An input that autograd saves too, and that has no alias, is
+spared until it gets one: any other write is an error. ``execute/csrc/borrowed.h`` is the same.
+Invariant: an anchor is a weight, a copy, spared, or made by its own layer or by this step's graph.
 """
 
 from __future__ import annotations
@@ -16,14 +17,21 @@ from torch import Tensor, UntypedStorage, nn
 
 from recomp_plugin._torch.autograd import next_node_number, number_of
 from recomp_plugin._torch.fsdp import GATHERED
-from recomp_plugin._torch.tensors import base_of, inner_tensors, is_weight, tensors_in, version_of
+from recomp_plugin._torch.tensors import (
+    base_of,
+    count_holders,
+    inner_tensors,
+    tensors_in,
+    version_of,
+)
 from recomp_plugin.tape.storage import address_of, extent, private_copy, storage_of, view_storage
 
 TOO_LARGE = "smaller than a copy of what it is made from, which its owner may change"
 # A copy may be this many times as large as the results, since other recipes will share it.
 _MOST_FOR_RESULTS = 2
 
-Storages = weakref.WeakSet[UntypedStorage]
+# By their ids.
+Storages = dict[int, weakref.ref[UntypedStorage]]
 
 
 def weights_of(model: nn.Module) -> Storages:
@@ -33,7 +41,7 @@ def weights_of(model: nn.Module) -> Storages:
     parts = (
         t for each in (*parameters, *filter(is_quantised, buffers)) for t in inner_tensors(each)
     )
-    return Storages(storage for storage in map(storage_of, parts) if storage is not None)
+    return {id(each): weakref.ref(each) for each in map(storage_of, parts) if each is not None}
 
 
 def is_quantised(tensor: Tensor) -> bool:
@@ -61,54 +69,63 @@ class Borrowed:
         # Addresses of storages: the running layer's own, and its arguments from an earlier graph.
         self.own: set[int | None] = set()
         self._older: set[int | None] = set()
-        self._weights, self._first_node = weights, next_node_number()
-        self._pass: int | None = None
-        # For a region of a storage, its copy and where that starts.
-        self._copies: weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, Any]]
-        self._copies = weakref.WeakKeyDictionary()
-
-    def sort_arguments(self, number: int, arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
-        """A layer's call of that ``number`` begins. Returns the arguments that this step's graph
-        has made, and those of an earlier one."""
-        if number != self._pass:
-            self.forget_all()
-            self._pass = number
-        found: tuple[list[Tensor], list[Tensor]] = [], []
-        for tensor in tensors_in(arguments):
-            if tensor.requires_grad and (node := base_of(tensor).grad_fn) is not None:
-                found[number_of(node) < self._first_node].append(tensor)
-        return found
+        # Its other arguments that have no alias, and those of them that autograd has saved.
+        self.unaliased: set[int | None] = set()
+        self.spared: set[int] = set()
+        self._weights, self.first_node = weights, next_node_number()
+        # How often the running layer has been called before.
+        self.number: int | None = None
+        # For a storage's id and a region of it: the storage, its copy and where that starts.
+        self._copies: dict[int, dict[Hashable, Any]] = {}
 
     def begin_layer(self, number: int, arguments: Any) -> None:
-        self.own, self._older = (
-            {address_of(part) for tensor in tensors for part in inner_tensors(tensor)}
-            for tensors in self.sort_arguments(number, arguments)
-        )
+        if number != self.number:
+            self.begin_pass(number)
+        self.own, self._older, self.unaliased = set(), set(), set()
+        for tensor in tensors_in(arguments):
+            if (node := base_of(tensor).grad_fn) is not None:
+                kind = self._older if number_of(node) < self.first_node else self.own
+                kind.update(map(address_of, inner_tensors(tensor)))
+            is_outside = node is None or number_of(node) < self.first_node
+            if is_outside and (storage := storage_of(tensor)) and count_holders(storage) == 1:
+                self.unaliased.add(address_of(tensor))
+
+    def note_saved(self, tensor: Tensor) -> None:
+        if (address := address_of(tensor)) in self.unaliased:
+            self.own.add(address)
+            self.spared.add(id(tensor.untyped_storage()))
 
     def includes(self, tensor: Tensor) -> bool:
         address = address_of(tensor)
-        if self._pass is None or address is None or address in self.own:
+        if self.number is None or address is None or address in self.own or not tensor.numel():
             return False
         is_outside = address in self._older or base_of(tensor).grad_fn is None
         return is_outside and not self.is_weight(tensor)
 
     def is_weight(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
-        return is_weight(tensor) or storage in self._weights or id(storage) in GATHERED
+        is_listed = (listed := self._weights.get(id(storage))) is not None and listed() is storage
+        return (
+            is_listed or id(storage) in GATHERED or issubclass(type(base_of(tensor)), nn.Parameter)
+        )
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        copies, region = self._copies.setdefault(tensor.untyped_storage(), {}), region_of(tensor)
-        reference, offset = copies.get(region, (None, 0))
-        if reference is not None and (storage := reference()) is not None:
+        source = tensor.untyped_storage()
+        copies, region = self._copies.setdefault(id(source), {}), region_of(tensor)
+        original, copied, offset = copies.get(region, (None, None, 0))
+        if original is not None and original() is source and (storage := copied()) is not None:
             return view_storage(storage, (tensor.dtype, tensor.shape, tensor.stride(), offset))
         copy = private_copy(tensor)
-        copies[region] = weakref.ref(copy.untyped_storage()), copy.storage_offset()
+        copies[region] = (
+            weakref.ref(source),
+            weakref.ref(copy.untyped_storage()),
+            copy.storage_offset(),
+        )
         return copy
 
     def forget(self, storage: UntypedStorage) -> None:
-        self._copies.pop(storage, None)
+        self._copies.pop(id(storage), None)
 
-    def forget_all(self) -> None:
-        self.round += 1
-        if self._copies:
-            self._copies.clear()
+    def begin_pass(self, number: int) -> None:
+        """The owners have had their turn."""
+        self.round, self.number, self._copies = self.round + 1, number, {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _ATTEMPTS = 64
 
 class DrawLengths:
     def __init__(self) -> None:
-        self._known: OrderedDict[str, int] = OrderedDict()
+        self._known: OrderedDict[Hashable, int] = OrderedDict()
 
     def of(self, generator: torch.Generator, op: Operator, args: Any, kwargs: Any) -> int:
         """Call before the operator runs. The first of each kind is tried, and leaves no mark."""
@@ -46,6 +46,10 @@ class DrawLengths:
                 trial() for _ in range(1 if threading.active_count() == 1 else 3)
             )
         return touch(self._known, key, _MOST_LENGTHS)
+
+
+def offset_now(generator: torch.Generator) -> int | None:
+    return generator.get_offset() if generator.device.type == "cuda" else None
 
 
 def offset_of(random: RandomState) -> int:

@@ -51,6 +51,8 @@ class Packer(ForeignCodeGuard):
     @never_compile
     def pack(self, tensor: Tensor) -> Any:
         start, work = time.perf_counter(), self.tape.work
+        if self.tape.borrowed.unaliased:
+            self.tape.borrowed.note_saved(tensor)
         packed = self._pack(tensor) if type(tensor) in ORDINARY else self._pack_subclass(tensor)
         work.saves += 1
         work.recording_seconds += time.perf_counter() - start

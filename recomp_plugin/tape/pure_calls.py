@@ -28,6 +28,7 @@ from recomp_plugin._torch.tensors import (
 )
 from recomp_plugin.devices import device_for
 from recomp_plugin.errors import anchor_changed, replay_differs
+from recomp_plugin.tape.draws import offset_now
 from recomp_plugin.tape.operators import OWN_NAMESPACE
 from recomp_plugin.tape.storage import address_of, is_plain
 
@@ -134,11 +135,11 @@ class _Call:
 
     def _run_first(self, context: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         with no_dispatch_modes():
-            random = self._generator and random_state(self._generator)
+            random = None if self._generator is None else random_state(self._generator)
         self.result = self._forward(*([] if context is None else [context]), *args, **kwargs)
         with no_dispatch_modes():
             if random is not None and has_moved(random):
-                self.random, self._after = random, random_state(random[0])
+                self.random, self._draw_end = random, offset_now(random[0])
         return context, self.result
 
     def _replay(self, tensors: list[Tensor]) -> tuple[Any, Any]:
@@ -154,9 +155,8 @@ class _Call:
         context = None if self._needs is None else _Context(self._needs)
         with restored(self._settings, self._wanted, self.random):
             result = self._forward(*([] if context is None else [context]), *args, **kwargs)
-            with no_dispatch_modes():
-                if self.random is not None and has_moved(self._after):  # Another thread has drawn.
-                    raise replay_differs("?", self._name)
+            if self.random is not None and offset_now(self.random[0]) != self._draw_end:
+                raise replay_differs("?", self._name)  # Another thread has drawn.
         return context, result
 
 
@@ -170,7 +170,7 @@ def call_as_operator(function: Any, forward: Callable[..., Any], args: Any, kwar
     call = _Call(function, forward, args, kwargs)
     call.prepare()
     with no_dispatch_modes():
-        token = torch.empty(1, dtype=torch.uint8, device="cpu")
+        token = torch.empty(1, dtype=torch.uint8, device="cpu")[:0]
     vars(token.untyped_storage())["call"] = call
     try:
         _operator_for(re.sub(r"\W", "_", function.__name__, flags=re.ASCII))(call.tensors, token)

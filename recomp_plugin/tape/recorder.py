@@ -29,7 +29,7 @@ from recomp_plugin.planning.placement import KEEP, RECOMPUTE
 from recomp_plugin.planning.program import CHECKPOINTED, Action, LayerProgram
 from recomp_plugin.tape.borrowed import is_worth_copying
 from recomp_plugin.tape.convolutions import FELL_BACK, FailureWatch
-from recomp_plugin.tape.draws import offset_of
+from recomp_plugin.tape.draws import offset_now, offset_of
 from recomp_plugin.tape.hooks import Hooks
 from recomp_plugin.tape.operators import OPERATORS, Operator, operator
 from recomp_plugin.tape.packer import Packer
@@ -82,6 +82,7 @@ class Recorder(Packer, Mode):
         if not self.tape.in_forward:
             self.tape.begin_forward()
         self.hooks = Hooks(self.pack, _UNPACK, innermost_hooks(True), is_on=False)
+        self._follows_hooks &= not self.tape.borrowed.unaliased
         if self.uses_hooks:
             self.hooks.want(self.program.hooked[0] or not self._follows_hooks)
         else:
@@ -248,7 +249,7 @@ class Recorder(Packer, Mode):
     def _finish_recipe(self, recipe: Recipe, op: Operator, args: Any, result: Any) -> None:
         if recipe.failures is not None and not recipe.failures.saw_none():
             return
-        if recipe.random and recipe.draw_end not in (None, _offset(recipe.random[0])):
+        if recipe.random and recipe.draw_end not in (None, offset_now(recipe.random[0])):
             self.tape.hazards.shares_generator = True
             return
         if borrowed := [pair for pair in self._borrowed if pair[0].version is not None]:
@@ -323,7 +324,7 @@ class Recorder(Packer, Mode):
         return recipe
 
     def draw_length(self, generator: Any, op: Operator, args: Any, kwargs: Any) -> int | None:
-        if _offset(generator) is None or op.is_pure:
+        if offset_now(generator) is None or op.is_pure:
             return None
         return self.tape.hazards.draw_lengths.of(generator, op, args, kwargs)
 
@@ -387,10 +388,6 @@ class Recorder(Packer, Mode):
             value = None if storage is None else self.tape.dropped(storage)
             if value is not None and storage is not None and value.layer is self.layer:
                 value.handed_on = version_of(tensor), probe(tensor, storage)
-
-
-def _offset(generator: torch.Generator) -> int | None:
-    return generator.get_offset() if generator.device.type == "cuda" else None
 
 
 def _is_deterministic() -> bool:

@@ -13,12 +13,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import after_backward, graph_is_retained
 from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import open_tapes
+from recomp_plugin._torch.modes import kernels_only
 from recomp_plugin._torch.tensors import count_holders, tensors_in
 from recomp_plugin.devices import Device
 from recomp_plugin.tape.borrowed import Borrowed, Storages
@@ -55,7 +57,7 @@ class ObservedHazards:
     convolutions: EngineTrials = field(default_factory=EngineTrials)
     draw_lengths: DrawLengths = field(default_factory=DrawLengths)
     kernels: KnownKernels = field(default_factory=KnownKernels)
-    weights: Storages = field(default_factory=Storages)
+    weights: Storages = field(default_factory=dict)
 
 
 @dataclass
@@ -73,6 +75,8 @@ class NativeTape(Protocol):
     """The native engine's half of a tape: ``execute/csrc/tape.h``."""
 
     def has_anchors(self) -> bool: ...
+
+    def has_live_anchors(self) -> bool: ...
 
     def before_write(self, storage: UntypedStorage) -> None: ...
 
@@ -130,7 +134,7 @@ class Tape:
         self._on_side_streams: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.casts, self.borrowed = Casts(), Borrowed(self.hazards.weights)
         self.run: Callable[[Recipe, bool], Any] = Recipe.run
-        self.in_forward = False
+        self.in_forward = self.autocasts = False
         # Whether every save goes through the hooks, and is listed here with every anchor.
         self.offloads = False
         self._holders: dict[int, list[weakref.ref[Any]]] = {}
@@ -142,7 +146,8 @@ class Tape:
 
     def begin_forward(self) -> None:
         """Patches are held from layer to layer, since each one empties Python's caches."""
-        self.in_forward = True
+        self.in_forward, kind = True, self.device.torch_device.type
+        self.autocasts |= kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
         for group in (*_DURING_FORWARD, patches.ALIASES):
             group.hold(self)
         if self not in open_tapes:
@@ -151,7 +156,7 @@ class Tape:
     def end_forward(self) -> None:
         self.values.clear()
         if self.in_forward:
-            self.borrowed.forget_all()
+            self.borrowed.begin_pass(-1)
             if self.native is not None:
                 self.native.end_forward()
             for group in _DURING_FORWARD:
@@ -167,6 +172,12 @@ class Tape:
         if self in open_tapes:
             open_tapes.remove(self)
         patches.ALIASES.release(self)
+        _outlasting[:] = filter(Tape.has_live_anchors, dict.fromkeys((*_outlasting, self)))
+
+    def has_live_anchors(self) -> bool:
+        if self.native is not None and self.native.has_live_anchors():
+            return True
+        return bool(self.anchors) and any(a() for each in self.anchors.values() for a in each)
 
     def has_anchors(self) -> bool:
         return bool(self.anchors) or (self.native is not None and self.native.has_anchors())
@@ -223,6 +234,8 @@ class Tape:
         if value is not None:
             value.handed_on = None
         self.borrowed.forget(storage)
+        if id(storage) in self.borrowed.spared:
+            self._protect(storage, 0)
         anchors = (reference() for reference in self.anchors.get(id(storage), ()))
         unchecked = [a for a in anchors if a is not None and a.digest is None]
         digest = fingerprint(storage) if unchecked else None
@@ -318,6 +331,22 @@ class Tape:
         with self._rebuilding:
             clear_retained(self._retained)
             self._retained_layer = None
+
+
+# Closed tapes from which something may still be rebuilt.
+_outlasting: list[Tape] = []
+
+
+def protect_from_update(groups: list[dict[str, Any]]) -> None:
+    """An optimizer is about to write these parameter groups. That is no error for a backward to
+    come, if its graph has not saved them: a bias, or a weight that autocast has copied."""
+    _outlasting[:] = filter(Tape.has_live_anchors, _outlasting)
+    for tape in (*_outlasting, *open_tapes):
+        if isinstance(tape, Tape) and tape.has_live_anchors():
+            for parameter in (each for group in groups for each in group["params"]):
+                if (tape.autocasts or parameter.dim() < 2) and (storage := storage_of(parameter)):
+                    with kernels_only():
+                        tape.protect_anchors(storage)
 
 
 def _gone() -> None:

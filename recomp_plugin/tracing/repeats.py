@@ -88,7 +88,7 @@ class Repeats:
         generator = None if under_fake_tensors() else self._device.generator()
         scratch = Scratch(self._device)
         is_modelled = not self._device.is_asynchronous and all(t.is_cpu for t in tensors_in(args))
-        random = generator and random_state(generator)
+        random = None if generator is None else random_state(generator)
         layer = current.layer
         try:
             current.layer = None

@@ -55,7 +55,7 @@ class Timings:
         written = set(map(id, op.written(args, kwargs) if op.writes else ()))
         with (
             suppress(torch.OutOfMemoryError),
-            restored((), [], generator and random_state(generator)),
+            restored((), [], None if generator is None else random_state(generator)),
         ):
             args = tree_map_only(Tensor, lambda t: t.clone() if id(t) in written else t, args)
             op.replay(*args, **kwargs)

@@ -79,7 +79,7 @@ def test_blocks_survive_autocast_and_repeated_backward(use):
         return value
 
     plain = Measured(model, loss)
-    with attach(model, activation_budget="1GB") as handle:
+    with attach(model, activation_budget="100MB") as handle:
         assert Measured(model, loss).equals(plain)
         assert handle.plan.prediction.planner.timeline.loss_heads[1:]
 

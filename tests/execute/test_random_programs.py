@@ -82,7 +82,10 @@ def test_both_engines_give_plain_bits_in_the_same_memory(recipe, options, autoca
             drops = any(span["decision"] != "keep" for span in report["spans"])
             assert drops or options == {"max_rho": 1}
             assert report["engine"] == engine and not report["python_layers"]
-            assert len(report["native_layers"]) == 3 * (engine == "native" and drops)
+            # The first layer may have nothing that is worth a copy of its input.
+            assert len(report["native_layers"]) in (
+                (2, 3) if engine == "native" and drops else (0,)
+            )
             held[engine] = allocator_held(loss)
     # The Python engine makes a tensor of each number that autograd saves.
     assert held["native"] == pytest.approx(held["python"], abs=256)

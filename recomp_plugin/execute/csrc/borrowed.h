@@ -1,6 +1,8 @@
 // Copy what a recipe reads and somebody else may write, as `tape/borrowed.py` does.
 #pragma once
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <unordered_map>
 
 #include "values.h"
@@ -12,29 +14,45 @@ class Borrowed {
   // Says of a tensor whether it is a weight.
   py::object is_weight;
 
-  // `own` and `older` are the layer's arguments from this step's graph, and from an earlier one.
-  void begin_layer(int64_t round, const std::vector<at::Tensor>& own,
-                   const std::vector<at::Tensor>& older) {
+  // The step's graph has the nodes from `first_node` on.
+  void begin_layer(int64_t round, int64_t first_node, py::handle arguments) {
     if (std::exchange(round_, round) != round) copies_.clear();
     own_.clear();
     older_.clear();
-    for (const at::Tensor& tensor : own) note_own(tensor);
-    for (const at::Tensor& tensor : older) older_.push_back(address_of(tensor));
+    unaliased_.clear();
+    sort(arguments, first_node, 0);
+  }
+
+  bool is_unaliased(const at::Tensor& tensor) const { return has(unaliased_, address_of(tensor)); }
+
+  void note_saved(const at::Tensor& tensor) {
+    if (!is_unaliased(tensor)) return;
+    note_own(tensor);
+    spared_.push_back(address_of(tensor));
+  }
+
+  bool is_spared(const Storage& storage) const {
+    return has(spared_, storage.unsafeGetStorageImpl());
   }
 
   void note_own(const at::Tensor& tensor) { own_.push_back(address_of(tensor)); }
 
+  bool is_own(const Storage& storage) const { return has(own_, storage.unsafeGetStorageImpl()); }
+
   bool includes(const at::Tensor& tensor) {
     const Address address = address_of(tensor);
     const bool is_leaf = tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
-    if (!is_weight || !(is_leaf || has(older_, address))) return false;
+    if (!is_weight || !tensor.numel() || !(is_leaf || has(older_, address))) return false;
     // Asking takes the GIL, and a weight's storage stays one.
     thread_local std::unordered_map<Address, WeakStorage> weights;
     if (weights.contains(address) || has(own_, address)) return false;
-    if (copies_.contains(address)) return true;
+    if (has(others_, address)) return true;
     py::gil_scoped_acquire gil;
     OwnWork own;
-    if (!py::cast<bool>(is_weight(tensor))) return true;
+    if (!py::cast<bool>(is_weight(tensor))) {
+      others_.push_back(address);
+      return true;
+    }
     if (weights.size() % 256 == 255) {
       std::erase_if(weights, [](const auto& entry) { return entry.second.expired(); });
     }
@@ -78,6 +96,29 @@ class Borrowed {
     int64_t offset;
   };
 
+  void sort(py::handle item, int64_t first_node, int depth) {
+    constexpr int kDeepest = 5;
+    if (THPVariable_Check(item.ptr())) {
+      const at::Tensor& tensor = THPVariable_Unpack(item.ptr());
+      if (!storage_of(tensor)) return;
+      const at::Tensor base = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+      if (!base.is_leaf()) {
+        const py::object number = py::cast(base).attr("grad_fn").attr("_sequence_nr")();
+        if (py::cast<uint64_t>(number) >= static_cast<uint64_t>(first_node))
+          return note_own(tensor);
+        older_.push_back(address_of(tensor));
+      }
+      const bool has_object = tensor.storage().unsafeGetStorageImpl()->pyobj_slot()->load_pyobj();
+      if (tensor.storage().use_count() == 1u + has_object) unaliased_.push_back(address_of(tensor));
+    } else if (depth < kDeepest && PyDict_Check(item.ptr())) {
+      for (const auto& entry : py::reinterpret_borrow<py::dict>(item)) {
+        sort(entry.second, first_node, depth + 1);
+      }
+    } else if (depth < kDeepest && (PyTuple_Check(item.ptr()) || PyList_Check(item.ptr()))) {
+      for (const py::handle member : item) sort(member, first_node, depth + 1);
+    }
+  }
+
   static Address address_of(const at::Tensor& tensor) {
     return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   }
@@ -87,7 +128,9 @@ class Borrowed {
   }
 
   int64_t round_ = -1;
-  std::vector<Address> own_, older_;
+  // Of the running layer; and of the step, where `others_` are known to be no weights.
+  std::vector<Address> own_, older_, unaliased_;
+  std::vector<Address> spared_, others_;
   std::unordered_multimap<Address, Copy> copies_;
 };
 

@@ -161,8 +161,9 @@ class Capture {
 
   // False if the results are better kept.
   bool copy_borrowed(Recipe& recipe, Arguments results) {
-    const auto is_due = [](const Input& input) {
-      return input.anchor.is_borrowed && !input.anchor.is_private;
+    const auto is_due = [&](const Input& input) {
+      const Anchor& anchor = input.anchor;
+      return anchor.is_borrowed && !anchor.is_private && !tape_.borrowed.is_own(anchor.storage);
     };
     if (std::ranges::none_of(recipe.inputs, is_due)) return true;
     size_t bytes = 0;

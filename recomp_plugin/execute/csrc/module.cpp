@@ -75,6 +75,7 @@ PYBIND11_MODULE(recomp_native, module) {
            })
       .def("ask", &Tape::ask_through)
       .def("has_anchors", &Tape::has_anchors)
+      .def("has_live_anchors", if_available(&Tape::has_live_anchors))
       .def("before_write", if_available(&Tape::before_write))
       .def("protect_anchors", if_available(&Tape::protect_anchors))
       .def("note_escape", if_available(&Tape::note_escape))

@@ -38,9 +38,8 @@ class Recorder : public Observer {
         capture_(*tape_, layer_, chained),
         on_write_(std::move(on_write)) {}
 
-  void begin(int64_t round, const std::vector<at::Tensor>& own,
-             const std::vector<at::Tensor>& older) {
-    tape_->borrowed.begin_layer(round, own, older);
+  void begin(int64_t round, int64_t first_node, py::handle arguments) {
+    tape_->borrowed.begin_layer(round, first_node, arguments);
     tape_->recording_thread = std::this_thread::get_id();
     start();
   }
@@ -80,6 +79,7 @@ class Recorder : public Observer {
 
   void pack(const std::shared_ptr<Saved>& saved) {
     ++tape_->save_count;
+    tape_->borrowed.note_saved(saved->kept);
     saved->node = at::sequence_number::peek();
     saved->layer = layer_;
     saved->tape = tape_;
@@ -282,7 +282,8 @@ class Recorder : public Observer {
   void mute_hooks(Arguments arguments) {
     bool reads_dropped = false;
     each_tensor(arguments, [&](const at::Tensor& tensor, size_t, int) {
-      reads_dropped = reads_dropped || tape_->dropped(tensor.storage());
+      reads_dropped =
+          reads_dropped || tape_->dropped(tensor.storage()) || tape_->borrowed.is_unaliased(tensor);
     });
     const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state();
     if (reads_dropped || open_.op->writes || hooks.is_tracing || hooks.stack.empty()) return;

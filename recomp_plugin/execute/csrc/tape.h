@@ -107,6 +107,11 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   bool has_anchors() const { return !is_available() || !anchors_.empty(); }
 
+  bool has_live_anchors() {
+    return std::ranges::any_of(anchors_,
+                               [](const auto& each) { return !each.second.first.expired(); });
+  }
+
   const std::shared_ptr<Value>* dropped(const Storage& storage) const {
     const auto found = values_.find(storage.unsafeGetStorageImpl());
     return found == values_.end() ? nullptr : &found->second;
@@ -213,6 +218,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   void note_escape(const Storage& storage) {
     if (const auto* value = dropped(storage)) (*value)->handed_on.reset();
     borrowed.forget(storage);
+    if (borrowed.is_spared(storage)) protect_anchors(storage);
     std::optional<int64_t> digest;
     for (auto& [recipe, input] : readers_of(storage)) {
       if (recipe->inputs[input].anchor.digest) continue;

@@ -89,7 +89,7 @@ class DeferredLogits(Deferred):
             if func in _GATHERS and (gathered := _gather(*args, **(kwargs or {}))) is not None:
                 return gathered
             name = getattr(func, "__name__", "")
-            if name in _WITH_NO_OPERATOR and getattr(args[0], "cell", True) is not None:
+            if name in _WITH_NO_OPERATOR:
                 return _run_on_memory(name, args, kwargs or {})
             if all(issubclass(kind, cls) or kind is Tensor for kind in types):
                 return func(*args, **(kwargs or {}))

@@ -39,6 +39,26 @@ def test_the_layers_of_a_pass_share_one_copy_and_it_is_planned_for():
     assert handle.plan.activation_peak_bytes == pytest.approx(steps[-1].peak, rel=0.05)
 
 
+@pytest.mark.parametrize("route", ["none", "data", "old alias", "capsule"])
+def test_an_input_that_autograd_saves_is_only_copied_once_it_has_an_alias(route):
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)) for _ in range(2)))
+
+    def loss():
+        x = torch.randn(256, 64)
+        alias = x.data if route == "old alias" else None
+        value = model(x).square().mean()
+        if route != "none":
+            alias = x.data if route == "data" else alias
+            alias = torch.from_dlpack(torch.to_dlpack(x)) if alias is None else alias
+            alias[-1, -2] += 1
+        return value
+
+    plain, x = Measured(model, loss), torch.randn(256, 64)
+    with attach(model, policy="full"):
+        assert all(Measured(model, loss).equals(plain) for _ in range(3))
+        assert allocator_held(lambda: model(x).mean()) < 1.1 * x.nbytes
+
+
 class Lookup(nn.Linear):
     def __init__(self, dtype, rows):
         super().__init__(64, 64)

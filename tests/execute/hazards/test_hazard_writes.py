@@ -190,18 +190,22 @@ def check_refused(write, make, finish=lambda _: backward):
 
 
 @pytest.mark.parametrize("write", [by_operator, by_data, by_numpy])
-def test_anchor_overwritten_between_layers_from_a_later_step(write):
+@pytest.mark.parametrize("target", ["scale", "up.bias"])
+def test_anchor_overwritten_between_layers_from_a_later_step(write, target):
     def make(write):
         def through(model, x):
             for block in model.blocks:
                 x = block(x)
                 if model.step >= 2:
-                    write(block.scale)
+                    write(block.state_dict(keep_vars=True)[target])
             return x
 
         return Stack(read_scale, through)
 
-    check_refused(write, make)
+    if target == "scale":
+        check(lambda: make(write))
+    else:
+        check_refused(write, make)
 
 
 @pytest.mark.parametrize("since", [0, 2])
@@ -216,7 +220,26 @@ def test_anchor_overwritten_before_backward(write, target, since):
 
         return finish
 
-    check_refused(write, lambda _: Stack(read_scale), finishing)
+    if target == "scale":
+        check(lambda: Stack(read_scale), finish=finishing(write))
+    else:
+        check_refused(write, lambda _: Stack(read_scale), finishing)
+
+
+@pytest.mark.parametrize("losses", ["two forwards", "kept graph"])
+def test_an_optimizer_steps_between_two_backwards_under_autocast(losses):
+    def loss(model, step):
+        with torch.autocast("cpu"):
+            return mean_square(model, step)
+
+    def finish(model, first):
+        second = loss(model, 9) if losses == "two forwards" else first
+        first.backward(retain_graph=second is first)
+        linears = (m for m in model.modules() if isinstance(m, torch.nn.Linear))
+        torch.optim.SGD([p for m in linears for p in m.parameters()], lr=0.1).step()
+        second.backward()
+
+    check(Stack, POLICIES, loss=loss, finish=finish)
 
 
 def test_reading_through_data_or_numpy_before_backward_is_harmless():
@@ -259,7 +282,7 @@ def test_hidden_write_to_a_value(write):
     assert any("foreign kernel" in why or "no dispatched write" in why for why in reasons)
 
 
-def test_extension_that_overwrites_an_anchor_is_never_silent():
+def test_extension_that_overwrites_a_buffer():
     def make(write):
         def odd(block, hidden):
             hidden = read_scale(block, hidden)
@@ -268,7 +291,7 @@ def test_extension_that_overwrites_an_anchor_is_never_silent():
 
         return Stack(odd)
 
-    check_refused(by_extension, make)
+    check(lambda: make(by_extension))
 
 
 @pytest.mark.parametrize("since", [0, 2])
