@@ -26,6 +26,8 @@ _LEAST_SPREAD = 0.02
 # A size that misses its power law by more than this, in log space, follows the total instead.
 _WILD = 0.35
 _MOST_MARGIN = 0.05
+# Of one length in a size or a count of FLOPs.
+_HIGHEST_POWER = 3
 # Where a dimension falls to 1, a view may keep all of a tensor that was otherwise copied from.
 _VIEW_MARGIN = 0.1
 
@@ -163,7 +165,7 @@ class _PowerLaws:
             steps = points[1] - points[0]
             step = steps[np.abs(steps).argmax()]
             powers = (logs[1] - logs[0]) / step
-            misses = np.outer([-0.5, 0.5], (powers - powers.round()) * step)
+            misses = np.outer([-0.5, 0.5], (powers - powers.round().clip(0, _HIGHEST_POWER)) * step)
             self._confirmed = bool(np.isclose(steps[steps != 0], step).all())
         self._wild = np.abs(misses[:, : self._count]).max(axis=0) > _WILD
         self._shares = (sizes / totals).max(axis=0)

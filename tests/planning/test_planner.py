@@ -12,6 +12,7 @@ from recomp_plugin import Options
 from recomp_plugin.planning.cache import PlanCache
 from recomp_plugin.planning.lifetimes import replays
 from recomp_plugin.planning.planner import Planner
+from recomp_plugin.planning.shapes import TraceFamily
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.tracing.dry_run import dry_run
 
@@ -92,6 +93,18 @@ def test_the_hosts_cost_per_operator_favours_fewer_and_larger_spans(trace):
 
     assert replayed(0.0) == ["native_layer_norm"] * 4
     assert replayed(1e-4) == ["gelu"]
+
+
+@pytest.mark.parametrize("rows", [ROWS // 4, 3 * ROWS // 2])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_buffer_that_only_one_of_two_traces_had_is_not_extrapolated(rows, first):
+    traces = traced(ROWS), traced(ROWS + 16)
+    for trace in traces:
+        trace.buffers[-1].size = UNIT // 100 * (trace is traces[first])
+    family = TraceFamily((ROWS,), traces[0])
+    family.add((ROWS + 16,), traces[1])
+    estimate = family.estimate((rows,))
+    assert estimate is None or estimate.costs.sizes[-1] < UNIT
 
 
 def test_a_new_shape_is_planned_from_earlier_traces_and_fits(trace):
