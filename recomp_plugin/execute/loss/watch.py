@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from recomp_plugin.execute.loss.projection import Projection
 from recomp_plugin.execute.loss.rows import Node, block_rows
 from recomp_plugin.execute.loss.tensor import DeferredLogits
 from recomp_plugin.planning.placement import DEFERRED, LossHead
-from recomp_plugin.tape.storage import blank_layout, is_plain
+from recomp_plugin.tape.storage import address_of, blank_layout, is_plain
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.loss_notes import LossNotes, product_workspace
 
@@ -132,7 +133,7 @@ class LossWatch:
                 current.projection = self._project
         if not self._is_head(original, args, kwargs):
             return original(*args, **kwargs)
-        mode = _Deferring(self._defer)
+        mode = _Deferring(partial(self._defer, tensors_in((args, kwargs))))
         try:
             mode.start()
             output = original(*args, **kwargs)
@@ -166,7 +167,7 @@ class LossWatch:
             and not why_not_record()
         )
 
-    def _defer(self, func: Any, factors: Any) -> Projection | None:
+    def _defer(self, given: list[Tensor], func: Any, factors: Any) -> Projection | None:
         hidden, weight = factors[-2:]
         if self.head is None:
             notes = self.notes or LossNotes()
@@ -178,6 +179,8 @@ class LossWatch:
         if self.room is not None:
             head.make_room(_resident_bytes(head, hidden, weight, self._trains))
         head.notes.note_way(head.way)
+        if self.tape is not None:  # Nobody else has what autocast has just made.
+            self.tape.borrowed.own |= set(map(address_of, factors)) - set(map(address_of, given))
         projection = Projection(head, func, factors)
         projection.is_constant = not self._trains
         return projection

@@ -84,6 +84,15 @@ def test_they_are_ordinary_where_plain_training_fits(share, engine):
     assert set(kinds[2:]) == {torch.Tensor}
 
 
+def test_autocasts_copy_of_a_frozen_head_is_not_copied_again():
+    model, batch = GPT(layers=2, width=256, heads=1, vocabulary=2048), tokens(2, 64, 2048)
+    model.head.requires_grad_(False)
+    with attach(model, activation_budget="100MB") as handle, handle.step():
+        with torch.autocast("cpu"):
+            projection = model(batch).cell.content
+        assert not projection.is_lent and projection.held_bytes() == projection.nbytes
+
+
 WRITES = {
     "data": lambda tensor, alias: tensor.data.mul_(2),
     "old alias": lambda tensor, alias: alias[3, 1].add_(1),
