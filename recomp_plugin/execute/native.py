@@ -118,7 +118,7 @@ class NativeEngine:
             output = call.forward(*call.args, **call.kwargs)
             start += time.perf_counter() - called
             if program.offers_output:
-                recorder.hand_on(tensors_in(output))
+                recorder.hand_on([output] if type(output) is Tensor else tensors_in(output))
             departed, lost, shares_generator, obstacle = layer.end(outer)
         except BaseException:  # An interrupt may have cut the ending itself short.
             layer.end(outer)
