@@ -123,11 +123,10 @@ class PlanCache:
         if not prediction.fits:
             return self._learning
         grown = bool(estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum())
-        # A bound is only worth tightening if it makes the plan drop more than the policy asks for.
-        # So is a trace from a step that had no need to defer its logits.
+        # A trace from a step that had no need to defer its logits lacks those ways.
         ways = [each.trace.loss_heads for each in entry.families.values()]
-        is_tight = estimate.is_tight and not any(more > family.trace.loss_heads for more in ways)
-        is_loose = not (is_tight or prediction.is_preferred) and entry.traces < _PATIENCE
+        lacks_ways = not prediction.is_preferred and any(w > family.trace.loss_heads for w in ways)
+        is_loose = (lacks_ways or not estimate.is_tight) and entry.traces < _PATIENCE
         return step_plan(prediction, traces=grown or is_loose, is_exact=False)
 
     def _planner(self, entry: _FormEntry, family: TraceFamily) -> Planner:
@@ -177,7 +176,7 @@ class PlanCache:
             smallest = min(old, key=lambda item: item[1].samples[item[1].dims].sizes.sum())
             entry.planners.pop(entry.families.pop(smallest[0]), None)
         entry.families.move_to_end(structure)
-        entry.varies |= len(entry.families[structure].samples) > 1
+        entry.varies |= any(old != dims for f in entry.families.values() for old in f.samples)
         entry.traces += 1
         if entry.wants_trace:
             entry.next_trace = entry.steps + entry.wait
