@@ -50,10 +50,7 @@ class Workload:
     def twin(self) -> "Workload":
         """A copy with its own modules and hooks, on the same weight, gradient and batch memory."""
         shared: dict[int, Any] = {id(self.batch): self.batch}
-        for parameter in self.model.parameters():
-            alias = nn.Parameter(parameter.data, parameter.requires_grad)
-            alias.grad = parameter.grad
-            shared[id(parameter)] = alias
+        shared |= {id(parameter): parameter for parameter in self.model.parameters()}
         return copy.deepcopy(self, shared)
 
 
