@@ -50,7 +50,14 @@ class Workload:
     def twin(self) -> "Workload":
         """A copy with its own modules and hooks, on the same weight, gradient and batch memory."""
         shared: dict[int, Any] = {id(self.batch): self.batch}
-        shared |= {id(parameter): parameter for parameter in self.model.parameters()}
+        for parameter in self.model.parameters():
+            # On a GPU an alias would make the loss head wait for a fingerprint of its weight.
+            shared[id(parameter)] = parameter
+            if parameter.is_cpu:
+                alias = shared[id(parameter)] = nn.Parameter(
+                    parameter.data, parameter.requires_grad
+                )
+                alias.grad = parameter.grad
         return copy.deepcopy(self, shared)
 
 
