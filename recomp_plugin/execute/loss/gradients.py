@@ -60,9 +60,10 @@ def _before_node(projection: Projection | None, gradient: Any) -> None:
             return
         cell, head, count = gradient.cell, projection.head, projection.rows * projection.columns
         head.notes.work(DEFERRED - HELD_SOFTMAX, _SOFTMAX_FLOPS * count, _SOFTMAX_BYTES * count)
-        if projection.data is not None and not projection.can_be_remade():
+        is_intact = projection.can_be_remade()
+        if projection.data is not None and not is_intact:
             projection.whole()
-        if builds_graph or projection.is_lent or not projection.can_be_remade():
+        if builds_graph or projection.is_lent or not is_intact:
             cell.read()
             return
         children = (child for child, _ in reversed(node.next_functions))
