@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from recomp_plugin.offline.plan_model import plan_model
     from recomp_plugin.report.plan import Plan
-    from recomp_plugin.runtime.handle import Handle
+    from recomp_plugin.step.handle import Handle
 
 _HOMES = {
     "attach": "integrations.accelerate",

@@ -325,7 +325,7 @@ def _add_build(commands: _Subparsers) -> None:
 
 
 def _run_build(_: argparse.Namespace) -> None:
-    from recomp_plugin.execute import build
+    from recomp_plugin.engines import build
 
     build.extension().result()
     print(f"The native engine is ready: {build.library_path()}")

@@ -13,7 +13,7 @@ from marks import slow
 @pytest.fixture(scope="session", autouse=True)
 def native_engine_is_built():
     """Otherwise a test's engine would depend on how far the background build had come."""
-    from recomp_plugin.execute import build
+    from recomp_plugin.engines import build
 
     build.extension().result()
 

@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from recomp_plugin.execute.offload.links import FolderLink
+from recomp_plugin.offload.links import FolderLink
 
 
 def disk_of(speed):

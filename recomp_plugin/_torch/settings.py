@@ -49,7 +49,7 @@ _CPU = (
 )
 _DETERMINISTIC = _C._get_deterministic_algorithms, _set_deterministic
 # By whether the operator runs on the CPU, and whether it is a matmul, convolution, norm or fused
-# attention, for which more flags choose the kernel. ``execute/csrc/settings.h`` reads the same.
+# attention, for which more flags choose the kernel. ``engines/csrc/settings.h`` reads the same.
 SETTINGS: dict[tuple[bool, bool], tuple[Setting, ...]] = {
     (True, False): _CPU,
     (True, True): (

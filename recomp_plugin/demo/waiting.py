@@ -7,7 +7,7 @@ from typing import Any
 import lightning as L
 
 from recomp_plugin.config import Options
-from recomp_plugin.execute import build
+from recomp_plugin.engines import build
 
 
 class WaitForEngine(L.Callback):

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch.modules import FABRIC_CHILD, children_of
+from recomp_plugin.budget.updates import weakly
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.integrations.common import check_accelerator, check_strategy, unwrap_optimizers
-from recomp_plugin.runtime.handle import Handle
-from recomp_plugin.runtime.models import Models
-from recomp_plugin.runtime.updates import weakly
+from recomp_plugin.model.models import Models
+from recomp_plugin.step.handle import Handle
 
 
 def attach(

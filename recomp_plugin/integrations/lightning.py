@@ -13,10 +13,10 @@ import torch
 from recomp_plugin.config import Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.integrations.common import check_strategy
+from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
-from recomp_plugin.runtime.handle import Handle
-from recomp_plugin.runtime.stand_in import StandIn
+from recomp_plugin.step.handle import Handle
 
 _PEAK = "recompute/peak_mib"
 

@@ -14,7 +14,9 @@ from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.config import HOST, Options
 from recomp_plugin.errors import ConfigError
-from recomp_plugin.execute.loss.watch import LossWatch
+from recomp_plugin.loss_head.watch import LossWatch
+from recomp_plugin.model.layers import find_layers, vocabulary_of
+from recomp_plugin.model.takeover import bypass_checkpointing
 from recomp_plugin.offline.adapters import NF4, QuantisedMatMul, with_adapters
 from recomp_plugin.offline.scaling import Scaling, length_of, resized
 from recomp_plugin.offline.setup import ADAMW, ADAMW_8BIT, Setup
@@ -22,8 +24,6 @@ from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Planner
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
-from recomp_plugin.runtime.layers import find_layers, vocabulary_of
-from recomp_plugin.runtime.takeover import bypass_checkpointing
 from recomp_plugin.tracing.dry_run import dry_run
 
 _USUAL_RANK = 16

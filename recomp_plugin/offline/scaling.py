@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recomp_plugin._torch.tensors import tensors_in, tree_map_only
 from recomp_plugin.config import Options
-from recomp_plugin.execute.loss.rows import block_rows
+from recomp_plugin.loss_head.rows import block_rows
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.trace import Costs, Floats, Origin, Trace

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch.modules import Named
+from recomp_plugin.budget.optimizers import bytes_on, state_bytes, step_bytes
 from recomp_plugin.config import Options
 from recomp_plugin.devices import CPU, Device, device_for
 from recomp_plugin.devices.imagined import CONTEXT_BYTES, IMAGINED_CUDA
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.offline.adapters import QUANTISATIONS
 from recomp_plugin.report.forecast import Footprint
-from recomp_plugin.runtime.optimizers import bytes_on, state_bytes, step_bytes
 from recomp_plugin.sizes import format_bytes
 
 OPTIMIZERS = ADAMW, ADAMW_8BIT, SGD = "adamw", "adamw8bit", "sgd"

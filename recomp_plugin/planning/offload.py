@@ -3,7 +3,7 @@
 A plan names no tensor. It gives a ``Trip`` to each of a layer's storages that nothing else holds,
 from the largest down. Copies queue up behind one another, so the link works through all of forward
 and a large storage may take several layers to leave.
-Invariant: ``execute/offload`` picks by the same rule, so it moves at least the bytes counted here.
+Invariant: ``offload`` picks by the same rule, so it moves at least the bytes counted here.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 Plain training need not have saved it, so its owner may change it by any route. The layers of one
 pass through the model share one copy. An input that autograd saves too, and that has no alias, is
-spared until it gets one: any other write is an error. ``execute/csrc/borrowed.h`` is the same.
+spared until it gets one: any other write is an error. ``engines/csrc/borrowed.h`` is the same.
 Invariant: an anchor is a weight, a copy, spared, or made by its own layer or by this step's graph.
 """
 

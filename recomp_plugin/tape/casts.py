@@ -17,7 +17,7 @@ from recomp_plugin.tape.values import Anchor, LayerRecord, Read, Recipe, Value
 
 
 class Casts:
-    """Those of the running layer since its last write. ``execute/csrc/casts.h`` is the same."""
+    """Those of the running layer since its last write. ``engines/csrc/casts.h`` is the same."""
 
     def __init__(self) -> None:
         # How often they have been forgotten.

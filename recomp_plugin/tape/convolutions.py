@@ -56,7 +56,7 @@ class EngineTrials:
 
 
 class FailureWatch:
-    """Made as a convolution is recorded. ``execute/csrc/convolutions.h`` does the same."""
+    """Made as a convolution is recorded. ``engines/csrc/convolutions.h`` does the same."""
 
     def __init__(self, device: Device, is_transposed: bool) -> None:
         self._device, self._failures = device, device.failures()

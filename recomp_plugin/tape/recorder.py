@@ -1,6 +1,6 @@
 """Run one layer under a program: note recipes for dropped values and hand them to autograd.
 
-This is the reference. ``execute/csrc/recorder.h`` does the same with no Python per operator.
+This is the reference. ``engines/csrc/recorder.h`` does the same with no Python per operator.
 
 Invariant: a result is dropped only if its recipe will give the same bits, whatever the program
 says. A program can only ask; so a layer that leaves it loses memory or time at worst.

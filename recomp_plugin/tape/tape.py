@@ -72,7 +72,7 @@ class HostWork:
 
 
 class NativeTape(Protocol):
-    """The native engine's half of a tape: ``execute/csrc/tape.h``."""
+    """The native engine's half of a tape: ``engines/csrc/tape.h``."""
 
     def has_anchors(self) -> bool: ...
 

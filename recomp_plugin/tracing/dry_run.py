@@ -30,8 +30,8 @@ from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.tape import ObservedHazards, Tape
 from recomp_plugin.tracing.as_cuda import OnDevice
 from recomp_plugin.tracing.fake import ShapeMode, ShapeTracer
-from recomp_plugin.tracing.loss_notes import LossNotes
 from recomp_plugin.tracing.signature import signature_of
+from recomp_plugin.tracing.tracer import Tracer
 from recomp_plugin.tracing.twin import Twin
 
 # Runs a forward of the model that it is given, on the arguments that it is given.
@@ -39,9 +39,9 @@ Forward = Callable[..., Any]
 
 
 class LossWatch(Protocol):
-    """See ``execute/loss/watch.py``."""
+    """See ``loss_head/watch.py``."""
 
-    notes: LossNotes | None
+    tracer: Tracer | None
 
     def start(self) -> None: ...
 
@@ -166,7 +166,7 @@ class _DryStep:
         try:
             tracer.begin_forward()
             if loss is not None:
-                loss.notes = tracer.loss_notes
+                loss.tracer = tracer
                 loss.start()
             casts = torch.autocast("cpu", autocast, enabled=autocast is not None)
             with casts, OnDevice(tracer.tape.device is not CPU), _autocast_on_cpu(self):

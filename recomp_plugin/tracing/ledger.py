@@ -42,6 +42,7 @@ class Ledger:
         self.device = device
         self.time = 0.0
         self.freed = 0
+        self.is_open = True
         self._static = static
         self._live: dict[int | None, Entry] = {}
         self._entries: list[Entry] = []
@@ -141,6 +142,7 @@ class Ledger:
 
     def close(self) -> None:
         """Stop watching, and cut what layers kept back to its natural lifetime."""
+        self.is_open = False
         self._references.clear()
         for entry in self._entries:
             buffer = entry.buffer

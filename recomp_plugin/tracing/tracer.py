@@ -33,7 +33,6 @@ from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Recipe
 from recomp_plugin.tracing.layer import TracedLayer
 from recomp_plugin.tracing.ledger import Ledger
-from recomp_plugin.tracing.loss_notes import LossNotes
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.notes import Notes
 from recomp_plugin.tracing.peak_watch import GapWatch
@@ -53,7 +52,6 @@ class Tracer(Mode):
         self.ledger = Ledger(self.trace, tape.device, static)
         self.nodes = NodeWatch(self, self.ledger, meter)
         self.notes = Notes(tape, self.ledger, self.nodes, meter)
-        self.loss_notes = LossNotes(self.ledger, self.notes.timings)
         self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
         self._meter = meter
@@ -170,7 +168,6 @@ class Tracer(Mode):
         self.stop()
         self._between.end()
         self.ledger.close()
-        self.loss_notes.close()
         self.tape.run = Recipe.run
         patches.COMPOSITE_OVERRIDES.release(self)
 

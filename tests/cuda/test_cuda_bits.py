@@ -11,7 +11,7 @@ from support import GPT, Measured, count_in_step, tokens
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from recomp_plugin.execute.loss import rows, trials
+from recomp_plugin.loss_head import rows, trials
 
 pytestmark = [*ON_A_GPU, pytest.mark.usefixtures("engine")]
 SMALL = {"layers": 4, "width": 32, "heads": 2}

@@ -12,12 +12,12 @@ from support import GPT, MIB, Measured, tokens
 
 from benchmarks.memory import allocator_peak
 from recomp_plugin import RecomputeWarning, devices
+from recomp_plugin.budget.headroom import Headroom
 from recomp_plugin.devices import Memory, Reading, cuda
 from recomp_plugin.devices.accelerator import Accelerator
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.cuda import Cuda
-from recomp_plugin.runtime.headroom import Headroom
-from recomp_plugin.runtime.notices import Notices
+from recomp_plugin.parallel.notices import Notices
 
 GIB = 2**30
 pytestmark = pytest.mark.usefixtures("engine")

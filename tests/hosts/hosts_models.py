@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.memory import allocator_peak
-from recomp_plugin.runtime.wrapper import owners_within
+from recomp_plugin.model.wrapper import owners_within
 
 VOCABULARY, HEAD = 64, 8
 METRICS = {

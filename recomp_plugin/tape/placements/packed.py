@@ -2,7 +2,7 @@
 
 The mask is cut into eight equal planes, and plane k goes into bit k of every byte. Three additions
 of 64-bit words do that, each of which folds the second half into the first. That works on any
-device, and on a CPU it is far cheaper than drawing the mask again. ``execute/csrc/masks.h`` does
+device, and on a CPU it is far cheaper than drawing the mask again. ``engines/csrc/masks.h`` does
 the same for the native engine.
 """
 

@@ -1,0 +1,245 @@
+"""Hold steps to the user's budgets and to the device's own limit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from recomp_plugin.budget.headroom import Headroom
+from recomp_plugin.budget.statics import Statics
+from recomp_plugin.config import HOST, Options
+from recomp_plugin.errors import BudgetError, ConfigError
+from recomp_plugin.planning.foreign import held_by_kernels
+from recomp_plugin.planning.planner import Planner, Prediction
+from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.planning.trace import Costs
+from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, refuse_step
+from recomp_plugin.sizes import MIB
+
+MEMORY, ACTIVATION = "memory_budget", "activation_budget"
+_MOST_ROUNDING = 0.25
+
+
+class Budget:
+    def __init__(self, options: Options, statics: Statics, headroom: Headroom) -> None:
+        self._options, self._headroom = options, headroom
+        # Whether gradients are known to stay from one step into the next, as under accumulation.
+        self.holds_gradients = False
+        # Bytes that plans leave free if they can, since steps have used more than was predicted.
+        self.reserve = 0.0
+        # The share by which predictions are raised beyond the device's own margin.
+        self._rounding = 0.0
+        # Where it can be known, whatever else is allocated counts too: the batch, another model.
+        self.other_allocated_bytes = 0
+        # For each budget, the smallest that fits every shape seen so far.
+        self.minimums = {MEMORY: 0, ACTIVATION: 0}
+        self.measure_device(statics)
+
+    def measure_device(self, statics: Statics) -> None:
+        device = statics.device
+        if self._options.has_budget and device.is_asynchronous and not device.counts_allocations:
+            raise ConfigError(
+                f"A budget cannot be held on {device.torch_device}, whose allocator has no "
+                "counters. Leave the budget out, and choose what to drop with policy and max_rho."
+            )
+        memory = device.memory()
+        present = statics.weights + statics.gradients_present() + statics.optimizer_present
+        taken = device.read().allocated if device.counts_only_tensors else present
+        self.device_limit = taken + int(memory.free * (1 - device.margin))
+        self.device_most = taken + memory.free
+        sizes = {option: self._options.size(option) for option in (MEMORY, ACTIVATION)}
+        self.sizes = {o: size.resolve(memory.capacity) for o, size in sizes.items() if size}
+
+    def note_other(self, size: int) -> None:
+        """Rounded up by 2% or a MiB, so that a small tensor does not make every limit a new one."""
+        grain = max(MIB, 1 << max(0, size.bit_length() - 7))
+        self.other_allocated_bytes = -(-max(0, size) // grain) * grain
+
+    def note_growth(self, ratio: float, statics: Statics) -> None:
+        """A little growth on a device is blocks that are larger than their tensors. A learning step
+        keeps too few of those to show it, so it would come back at every step."""
+        device = statics.device
+        if device.counts_only_tensors and 1 < ratio <= 1 + _MOST_ROUNDING:
+            margin = (1 + device.prediction_margin + self._rounding) * ratio - 1
+            self._rounding = min(_MOST_ROUNDING, margin - device.prediction_margin)
+
+    def total(self, statics: Statics) -> int:
+        """The limit that binds, on the scale of the measured peak."""
+        beside = statics.fixed + statics.gradients + self.other_allocated_bytes
+        totals = [size + beside * (option == ACTIVATION) for option, size in self.sizes.items()]
+        return min(totals, default=self.device_limit)
+
+    def limits(
+        self,
+        statics: Statics,
+        fresh_gradients: bool,
+        leftovers: int,
+        stale_gradients: bool = False,
+        outstanding: int = 0,
+    ) -> MemoryLimits:
+        """``outstanding`` is the activations that are held for other steps' backward."""
+        headroom, device = self._headroom, statics.device
+        beside = statics.fixed + self.other_allocated_bytes
+        activations, total = self.sizes.get(ACTIVATION, math.inf), self.sizes.get(MEMORY, math.inf)
+        total = min(total, self.device_limit) - beside
+        # A device's allocator has counted those among the other tensors.
+        aim_total = total - self.reserve - outstanding * (not device.counts_only_tensors)
+        aim = 0 if math.isinf(self.reserve) else activations - self.reserve - outstanding
+        return MemoryLimits(
+            activations,
+            total,
+            statics.gradients,
+            fresh_gradients,
+            leftovers,
+            device.prediction_margin + self._rounding,
+            spare_margin=device.prediction_margin - MemoryLimits.margin,
+            stale_gradients=stale_gradients,
+            counts_inputs=not device.counts_only_tensors,
+            aim_activations=min(aim, headroom.ceiling),
+            aim_total=max(0, min(aim_total, headroom.share * self.device_limit - beside)),
+        )
+
+    def check_setup(self, statics: Statics) -> BudgetError | None:
+        """Refuse when static state leaves no room at all."""
+        static = statics.breakdown()
+        if not self._options.rules.recomputes or statics.device.torch_device.type == "meta":
+            return None
+        if statics.may_shrink:  # The first step refuses what does not fit by then.
+            return None
+        for name, limit in ((MEMORY, self.sizes.get(MEMORY)), ("The device", self.device_most)):
+            # A parameter that takes no part in the loss gets neither gradient nor state, so the
+            # device itself is not held to the forecast.
+            needed = sum(static.values()) if name == MEMORY else statics.weights + statics.gradients
+            if limit is not None and needed > limit:
+                return refuse_static(name, limit, static)
+        return None
+
+    def predicted(self, prediction: Prediction, statics: Statics) -> int:
+        return prediction.profile.total_peak + statics.fixed + self.other_allocated_bytes
+
+    def _needs(self, prediction: Prediction, statics: Statics) -> dict[str, int]:
+        beside = statics.fixed + self.other_allocated_bytes
+        total = beside + prediction.peak_with_update(statics.optimizer_step)
+        return {MEMORY: total, ACTIVATION: prediction.profile.activation_peak}
+
+    def check_step(
+        self, ran: Prediction | None, planned: Prediction, statics: Statics
+    ) -> BudgetError | None:
+        """Refuse if the learning step that ``ran``, or the steps to come, break a budget."""
+        if not self.sizes:
+            return None
+        steps = [self._needs(d, statics) for d in (ran, planned) if d is not None]
+        failed = [o for o, limit in self.sizes.items() if any(needs[o] > limit for needs in steps)]
+        if ran is None and not failed:
+            return None
+        # A fresh run learns this shape again, perhaps with gradients and old outputs in memory.
+        planner, costs = planned.planner, planned.costs
+        leftovers = max(
+            planned.limits.leftover_bytes, planner.timeline.survivors(costs, planner.leanest_head)
+        )
+        limits = self.limits(statics, False, leftovers)
+        limits = replace(limits, activations=0.0, aim_activations=math.inf, aim_total=math.inf)
+        if planner.has_learning_steps:
+            hardest = _hardest(planner, costs, limits)
+        else:
+            limits = replace(limits, margin=planned.limits.margin)
+            hardest = planner.same_choices(planned, costs, limits)
+        needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
+        needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
+        if_held = 0
+        if planner.has_learning_steps and self._options.rules.searches:
+            # What plain training fits is never refused, whatever the margins and the learning step.
+            bare = replace(limits, margin=0.0, margin_bytes=0, spare_margin=0.0)
+            if_held = min(needs[MEMORY], self._needs(planner.plain(costs, bare), statics)[MEMORY])
+            # Over several ranks accumulation is common, and a second refusal is dear.
+            is_held = self.holds_gradients or statics.communication > 0
+            is_fresh = planned.limits.fresh_gradients and not is_held
+            plain = planner.plain(costs, replace(bare, fresh_gradients=is_fresh))
+            needs = {o: min(needs[o], size) for o, size in self._needs(plain, statics).items()}
+            failed = [option for option in failed if needs[option] > self.sizes[option]]
+        return self._refusal(failed, needs, hardest, statics, if_held)
+
+    def refuse_measured(
+        self, option: str, needs: dict[str, int], ran: Prediction, statics: Statics
+    ) -> BudgetError | None:
+        """Refuse for a leanest step that used more than its trace knows of."""
+        padded = {o: math.ceil(size * (1 + ran.limits.margin)) for o, size in needs.items()}
+        return self._refusal([option], padded, ran, statics)
+
+    def _refusal(
+        self,
+        failed: list[str],
+        needs: dict[str, int],
+        leanest: Prediction,
+        statics: Statics,
+        if_held: int = 0,
+    ) -> BudgetError | None:
+        for option, size in needs.items():
+            self.minimums[option] = max(self.minimums[option], size)
+        if not failed:
+            return None
+        option = failed[0]
+        return refuse_step(
+            option,
+            self.sizes[option],
+            self.minimums[option],
+            self._breakdown(leanest, statics),
+            self._options,
+            leanest.planner.trace,
+            statics.lacks_state and option == MEMORY,
+            if_held * (option == MEMORY),
+            self._ways_out(option, leanest, statics),
+            held_by_kernels(leanest),
+        )
+
+    def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:
+        """The minimums that other options would reach, where those are lower."""
+        planner, options = leanest.planner, self._options
+        found: dict[str, int] = {}
+        if not (planner.has_learning_steps and options.rules.recomputes):
+            return {}
+        trace = replace(planner.trace, link=planner.trace.link._replace(limit=math.inf))
+        more = replace(
+            options.under("full" if options.rules.has_segments else options.policy), offload=HOST
+        )
+        offload = "a higher offload_limit" if options.offloads else "offload"
+        changes = {
+            offload: (trace, more),
+            "exact=False": (planner.trace, replace(options, exact=False)),
+            f"{offload} and exact=False": (trace, replace(more, exact=False)),
+        }
+        own = self._needs(leanest, statics)[option]
+        for name, (changed_trace, changed) in changes.items():
+            hardest = _hardest(Planner(changed_trace, changed), leanest.costs, leanest.limits)
+            size = self._needs(hardest, statics)[option]
+            if size < min(own, self.minimums[option]) and size not in found.values():
+                found[name] = size
+        return found
+
+    def _breakdown(self, prediction: Prediction, statics: Statics) -> dict[str, int]:
+        """The loss head is what the step adds between the last layer's forward and backward."""
+        profile, trace = prediction.profile, prediction.planner.trace
+        back = prediction.planner.timeline.first_reads.min(initial=trace.end)
+        during = profile.activations[
+            (profile.times >= trace.last_layer_end) & (profile.times < back)
+        ]
+        is_peak = len(during) and during.max() >= profile.activations.max()
+        head = int(during.max() if is_peak else profile.at(trace.backward_start)) - profile.at(
+            trace.last_layer_end
+        )
+        static = statics.breakdown()
+        static["optimizer"] += statics.optimizer_step * (
+            statics.optimizer_step > profile.activation_peak
+        )
+        if self.other_allocated_bytes:
+            static["other tensors"] = self.other_allocated_bytes
+        head = max(0, head)
+        return static | {ACTIVATIONS: profile.activation_peak - head, LOSS_HEAD: head}
+
+
+def _hardest(planner: Planner, costs: Costs, limits: MemoryLimits) -> Prediction:
+    """Of a fresh run's steps, the one that needs most. ``limits`` are too low for any."""
+    steps = [planner.learning(costs, limits)]
+    if not planner.options.rules.can_drop_everything:
+        steps.append(planner.decide(costs, limits))
+    return max(steps, key=lambda step: step.profile.excess)

@@ -1,0 +1,1 @@
+"""Plan and tag layers that run under ``torch.compile``."""

@@ -1,0 +1,1 @@
+"""Record and rebuild a planned step's layers, in C++ or in Python."""

@@ -1,1 +1,0 @@
-"""Run a plan: the Python, native and compiled executors, and the loss head."""

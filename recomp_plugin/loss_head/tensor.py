@@ -1,0 +1,234 @@
+"""A tensor that stands for logits, or for something made from them row by row, until it is needed.
+
+It works below autograd, so the graph is plain training's own, and gradients are deferred as well.
+Invariant: an operator that ``rules`` does not follow gets ordinary tensors with the same bytes,
+sizes and strides as in plain training.
+"""
+
+from __future__ import annotations
+
+import time
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.autograd import current_pass
+from recomp_plugin._torch.compiler import is_compiler_working, never_compile
+from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
+from recomp_plugin._torch.tensors import (
+    Deferred,
+    is_alias_of,
+    is_batched,
+    refuse_address,
+    set_data,
+    tensors_in,
+    tree_map_only,
+)
+from recomp_plugin.loss_head import gradients, rules
+from recomp_plugin.loss_head.cell import Cell
+from recomp_plugin.loss_head.projection import Projection
+from recomp_plugin.loss_head.rows import Node
+from recomp_plugin.tape.operators import Operator, operator
+from recomp_plugin.tape.storage import geometry_of
+
+_GATHERS = torch.gather, Tensor.gather
+# Methods that reach a tensor's memory, or ask for its exact type, with no operator.
+_WITH_NO_OPERATOR = frozenset(
+    """numpy tolist data_ptr const_data_ptr storage storage_type is_shared share_memory_ apply_ map_
+    map2_ __array__ __dlpack__ __reduce_ex__ __repr__ __format__""".split()  # noqa: SIM905
+)
+
+
+class DeferredLogits(Deferred):
+    # None while the compiler traces it.
+    cell: Any
+    made: Tensor
+
+    @classmethod
+    def over(cls, cell: Cell, like: Tensor) -> DeferredLogits:
+        tensor: DeferredLogits = cls.shaped_like(like, cell.head.torch_device)
+        if cell.head.extension is not None:
+            with no_function_subclasses():
+                tensor = cell.head.extension.with_memory_on_demand(tensor)
+        else:
+            refuse_address(tensor)
+        tensor.cell = cell
+        return tensor
+
+    def ordinary(self) -> Tensor:
+        if self.cell is None:
+            return self.made
+        with kernels_only(), no_function_subclasses():
+            return _view(self.cell.hand_over(), self)
+
+    def become(self, value: Tensor) -> None:
+        """From now on it is a view of the memory of ``value``, laid out as that is."""
+        if isinstance(value, Deferred):
+            cell = value.cell
+        else:
+            with kernels_only():
+                cell = Cell.around(self.cell.head, value.detach())
+        with no_function_subclasses():
+            set_data(self, self.over(cell, value))
+        self.cell = cell
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.become(value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_function_subclasses():
+            if func in _GATHERS and (gathered := _gather(*args, **(kwargs or {}))) is not None:
+                return gathered
+            name = getattr(func, "__name__", "")
+            if name in _WITH_NO_OPERATOR:
+                return _run_on_memory(name, args, kwargs or {})
+            if all(issubclass(kind, cls) or kind is Tensor for kind in types):
+                return func(*args, **(kwargs or {}))
+        return NotImplemented
+
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        op, kwargs = operator(func), kwargs or {}
+        if any(getattr(tensor, "cell", True) is None for tensor in tensors_in((args, kwargs))):
+            return _run_in_compiler(op, args, kwargs)
+        with no_function_subclasses():
+            tensors = tensors_in((args, kwargs))
+            own = [tensor for tensor in tensors if isinstance(tensor, cls)]
+            head = own[0].cell.head
+            is_live = head.is_open or current_pass() != -1
+            defers = is_live and current.layer is None and not torch.is_inference_mode_enabled()
+            has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if op.reshapes:
+                with no_dispatch_modes():
+                    return op.func(*args, **kwargs)
+            if defers and all(isinstance(tensor.cell.content, Node) for tensor in own):
+                start = time.perf_counter()
+                with kernels_only():
+                    result = gradients.answer(op, args)
+                    if result is None:
+                        result = rules.follow(
+                            rules.Call(cls.over, op, args, kwargs, own, has_graph)
+                        )
+                head.host_seconds += time.perf_counter() - start
+                if result is not None:
+                    return result
+            only_reads = defers and not (has_graph or op.writes or op.is_view)
+            if has_graph:
+                head.notes.note_unfollowed(op.name)
+            return _run_plainly(op, args, kwargs, own, only_reads)
+
+    # With these two the compiler sees through it, and makes the graph that it would make without.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        with no_dispatch_modes():
+            self.made = self.ordinary()
+        return ["made"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Any, _: Any, size: Any, stride: Any) -> Tensor:
+        return _around(parts["made"])
+
+    def _leaf(self) -> Tensor:
+        return self.ordinary().detach().requires_grad_(self.requires_grad)
+
+    def untyped_storage(self) -> Any:
+        if self.cell is None or is_compiler_working():
+            return super().untyped_storage()
+        return self.ordinary().untyped_storage()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return (self._leaf() if self.is_leaf else self.clone()).__deepcopy__(memo)
+
+
+def _run_on_memory(name: str, args: Any, kwargs: Any) -> Any:
+    leaves = {id(t): t._leaf() for t in tensors_in(args) if isinstance(t, DeferredLogits)}  # noqa: SLF001
+    first, *rest = (leaves.get(id(item), item) for item in args)
+    result = getattr(first, name)(*rest, **kwargs)
+    return args[0] if result is first else result
+
+
+def _view(memory: Tensor, like: Tensor) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def _run_plainly(
+    op: Operator, args: Any, kwargs: Any, own: list[DeferredLogits], only_reads: bool
+) -> Any:
+    is_new = any(isinstance(tensor.cell.content, Node) for tensor in own)
+    # Logits that have only been read can still be overwritten by their gradient.
+    borrowed = [
+        t.cell.content for t in own if only_reads and isinstance(t.cell.content, Projection)
+    ]
+    borrowed = [projection for projection in borrowed if not projection.is_lent]
+    with kernels_only():
+        made = {id(t): _view(t.cell.read() if only_reads else t.cell.hand_over(), t) for t in own}
+    args, kwargs = tree_map_only(DeferredLogits, lambda t: made[id(t)], (args, kwargs))
+    head = own[0].cell.head
+    before = head.notes.is_tracing and head.device.before_operator()
+    result = op.func(*args, **kwargs)
+    head.notes.ran_plainly(before, op.func, args, kwargs, result)
+    if head.is_open and is_new and (tell := head.on_read()):
+        tell()
+    for projection in borrowed:
+        projection.take_back()
+    for tensor in own if op.writes else ():  # Such as ``resize_``, ``set_`` or ``out=``.
+        real = made[id(tensor)]
+        if geometry_of(real) != geometry_of(tensor) or not is_alias_of(real, tensor.cell.read()):
+            tensor.become(real)
+    written = {id(made[id(tensor)]): tensor for tensor in own if op.writes}
+    return tree_map_only(Tensor, lambda t: written.get(id(t), t), result) if written else result
+
+
+def _around(inner: Tensor) -> DeferredLogits:
+    tensor: DeferredLogits = DeferredLogits.shaped_like(inner, inner.device)
+    tensor.cell, tensor.made = None, inner
+    return tensor
+
+
+def _run_in_compiler(op: Operator, args: Any, kwargs: Any) -> Any:
+    inner_args, inner_kwargs = tree_map_only(DeferredLogits, attrgetter("made"), (args, kwargs))
+    result = op.func(*inner_args, **inner_kwargs)
+    return (
+        args[0] if op.in_place else tree_map_only(Tensor, _around, result) if op.is_view else result
+    )
+
+
+def _gather(input: Any = None, dim: Any = None, index: Any = None, **rest: Any) -> Tensor | None:
+    is_deferred = isinstance(input, DeferredLogits) and input.cell and input.requires_grad
+    if is_deferred and not any(rest.values()) and rules.picks_from_rows(input, dim, index):
+        picked: Tensor = _Gather.apply(input, index)
+        return picked
+    return None
+
+
+class _Gather(torch.autograd.Function):
+    """Torch's own backward would make its zeros from the gradient, which is an ordinary tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, source: DeferredLogits, index: Tensor) -> Tensor:
+        ctx.save_for_backward(source, index)
+        if isinstance(source.cell.content, Node):
+            rules.note_loss(source)
+        picked: Tensor = torch.ops.aten.gather.default(source, -1, index)
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        source, index = ctx.saved_tensors
+        is_deferred = isinstance(source, DeferredLogits) and isinstance(source.cell.content, Node)
+        if not is_deferred or torch.is_grad_enabled() or is_batched(gradient):
+            return gradient.new_zeros(source.shape).scatter_add(-1, index, gradient), None
+        with kernels_only():
+            like, node = rules.scattered(source, index, gradient)
+            return DeferredLogits.over(Cell(source.cell.head, node, like.shape), like), None

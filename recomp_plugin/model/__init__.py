@@ -1,0 +1,1 @@
+"""Find a model's layers, wrap them, and take over their checkpointing."""

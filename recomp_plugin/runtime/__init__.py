@@ -1,1 +1,0 @@
-"""Find layers, wrap them, follow steps and measure memory."""

@@ -1,0 +1,245 @@
+"""Turn calls of a model's wrappers and of ``backward`` into steps.
+
+The session decides where a step begins and ends. It asks the controller for the step's plan, and
+hands it the result. Invariant: at most one step is open, and only on one thread's forward.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from recomp_plugin._torch.autograd import BackwardPass, current_pass
+from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
+from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
+from recomp_plugin._torch.modules import Named
+from recomp_plugin.compiled.plans import CompiledPlans
+from recomp_plugin.model.layers import entry_points, inside_compiler, vocabulary_of, whole_model
+from recomp_plugin.model.takeover import Takeover
+from recomp_plugin.model.wrapper import Wrapper
+from recomp_plugin.step.context import BATCH, StepContext
+from recomp_plugin.step.controller import Controller
+from recomp_plugin.step.forwards import forget_outstanding
+from recomp_plugin.step.step import Step
+from recomp_plugin.tracing.signature import signature_of
+
+
+class Session:
+    def __init__(self, controller: Controller, layers: Named, outermost: nn.Module) -> None:
+        """With no ``layers``, the whole model is one. ``outermost`` is the model or its wrapper."""
+        self._step: Step | None = None
+        self._context: StepContext | None = None
+        self._controller = controller
+        self._in_layer = False
+        # Whether a scope is open that began with gradients on.
+        self._scope_trains = False
+        # Of scopes, and of calls of wrappers.
+        self._depth = self._model_depth = 0
+        self._thread = 0
+        model = controller.model
+        wrapped = layers or inside_compiler(whole_model(model))
+        self._wrappers = [
+            *(Wrapper(module, name, True, self) for name, module in wrapped),
+            *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),
+        ]
+        self._compiled = CompiledPlans(
+            model,
+            controller.options,
+            controller.notices,
+            self._wrappers,
+            [name for name, _ in layers],
+            outermost,
+        )
+        controller.vocabulary = vocabulary_of(model, wrapped)
+        self._takeover = None
+        if controller.options.rules.recomputes:
+            self._takeover = Takeover(model, wrapped)
+        self._listener = weakref.ref(self, _stop_listening)
+        backward_listeners.append(self._listener)
+        forget_outstanding()
+
+    def remove(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.remove()
+        if self._takeover is not None:
+            self._takeover.remove()
+        _stop_listening(self._listener)
+        if self._step is not None:
+            self._step.close()
+        self._controller.close()
+        forget_outstanding()
+        self._wrappers, self._step = [], None
+
+    def __del__(self) -> None:
+        if self._step is not None:
+            self._step.close()
+
+    @contextmanager
+    def scope(self, batch: Any = None) -> Iterator[None]:
+        """A stretch of the user's code that belongs to one forward, the loss included."""
+        depth, trains = self._depth, self._scope_trains
+        try:
+            self._enter_scope()
+            self._scope_trains = torch.is_grad_enabled() and bool(self._wrappers)
+            if batch is not None and self._wrappers and not why_not_record():
+                self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
+            yield
+        except BaseException as error:
+            self._abandon_scope(depth, error)
+            raise
+        finally:
+            self._depth, self._scope_trains = depth, trains
+            if not depth and self._step is not None:
+                self._step.end_forward()
+
+    def _enter_scope(self) -> None:
+        if not self._depth:
+            self._thread = threading.get_ident()
+        self._depth += 1
+
+    def _abandon_scope(self, depth: int, error: BaseException) -> None:
+        """A traceback keeps the half-built graph alive, and the next forward would join it."""
+        if not depth and self._step is not None and self._step.forwards.in_first:
+            self._step.close()
+        if self._context is not None:
+            self._controller.note_failure(self._context, error)
+
+    def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        # Inside a layer, its recorder sees the writes.
+        if current.layer is not None:
+            return wrapper.original(*args, **kwargs)
+        forward, step = wrapper.original, self._step
+        if self._opens_step_for_pass():
+            step = self._join_step(f"{wrapper.name}, without gradients", args, kwargs)
+        if step is not None and step.takes_passes and self._thread == threading.get_ident():
+            forward = functools.partial(step.run_pass, forward)
+        if not any(tape.has_anchors() for tape in open_tapes):
+            return forward(*args, **kwargs)
+        return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
+
+    def _opens_step_for_pass(self) -> bool:
+        """A pass without gradients may come first in a scope, as DPO's reference does."""
+        is_open = self._step is not None and self._step.is_open
+        if not self._scope_trains or is_open or self._thread != threading.get_ident():
+            return False
+        return current_pass() == -1 and not why_not_record()
+
+    def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        """Run a wrapped module, with gradients on."""
+        depth, model_depth = self._depth, self._model_depth
+        if self._in_layer or (depth and self._thread != threading.get_ident()):
+            return wrapper.original(*args, **kwargs)
+        start = time.perf_counter()
+        if obstacle := ALREADY_CHECKPOINTS if current_pass() != -1 else why_not_record():
+            message = f"Recomputation steps aside for '{wrapper.name}': {obstacle}."
+            self._controller.notices.warn(obstacle, message)
+            return wrapper.original(*args, **kwargs)
+        if wrapper.enters_compiler:
+            self._compiled.notice(wrapper)
+        try:
+            step = self._step
+            if not model_depth or step is None or step.forwards.running is None:
+                self._enter_scope()
+                step = self._join_step(wrapper.name, args, kwargs)
+            if not model_depth:
+                self._begin_call(step, wrapper, args, kwargs)
+            self._model_depth, self._in_layer = model_depth + 1, wrapper.is_layer
+            if wrapper.is_layer:
+                signature = signature_of(args, kwargs)
+                if not step.is_planned:
+                    assert self._context is not None
+                    step.follow(self._controller.plan_step(self._context, wrapper, signature))
+                step.tape.work.recording_seconds += time.perf_counter() - start
+                takeover = self._takeover if self._takeover and self._takeover.is_active else None
+                output = step.run_layer(wrapper, signature, args, kwargs, takeover)
+            else:
+                step.tape.work.recording_seconds += time.perf_counter() - start
+                output = wrapper.original(*args, **kwargs)
+            if not model_depth:
+                outputs = step.forwards.hook(output)
+                if not wrapper.is_layer:
+                    self._controller.note_outputs(outputs)
+            return output
+        except BaseException as error:
+            self._abandon_scope(depth, error)
+            raise
+        finally:
+            # No call comes before these, so no interrupt can.
+            self._model_depth, self._in_layer, self._depth = model_depth, False, depth
+            if not depth and self._step is not None:
+                self._step.end_forward()
+
+    def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
+        step = self._step
+        if step is not None and step.is_open and step.forwards.running is not None:
+            return step
+        if step is not None and step.forwards.lost_first:
+            step.close()
+        if step is None or not step.is_open:
+            # A batch that never led to a wrapper may have gone to compiled code.
+            missed = step is not None and not step.is_planned and self._entry == BATCH
+            self._context, equipment = self._controller.open_step(
+                entry, signature_of(args, kwargs), self._compiled.applies(missed)
+            )
+            step = self._step = Step(self._context.plan, equipment)
+        step.begin_forward()
+        return step
+
+    @property
+    def _entry(self) -> str | None:
+        return None if self._context is None else self._context.entry
+
+    def _begin_call(self, step: Step, wrapper: Wrapper | None, args: Any, kwargs: Any) -> None:
+        """An outermost call into the model; or with no ``wrapper``, a batch that code is given."""
+        context = self._context
+        assert context is not None
+        if self._takeover is not None:
+            self._takeover.refresh()
+        if context.is_compiled:
+            setting = self._controller.setting(context)
+            if (plan := self._compiled.plan_call(setting, wrapper, args, kwargs)) is not None:
+                context.plan = plan
+                step.follow(context.plan, reaches_loss=not self._compiled.is_whole)
+        elif step.calls and (wrapper is None or context.entry != BATCH):
+            step.later_forwards += 1
+
+    def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
+        step, context = self._step, self._context
+        # A layer's own call of autograd.grad is part of its forward.
+        if step is None or context is None or not step.is_open or self._in_layer:
+            return run()
+        # Another thread may be training another model.
+        if self._thread != threading.get_ident() and not step.forwards.are_behind(backward):
+            return run()
+        controller, all_gradients = self._controller, self._controller.statics.gradients
+        context.gradients_at_backward, passing = controller.passing_bytes(context)
+        arriving = all_gradients - context.gradients_at_backward
+        try:
+            gradients = step.run_backward(backward, run, passing, arriving)
+        except BaseException as error:
+            controller.note_failure(context, error)
+            raise
+        if step.is_reached and backward.is_last and not self._model_depth:
+            try:
+                result = step.finish(controller.passing_bytes(context)[1] if arriving else passing)
+            finally:
+                step.close()
+            self._step = None
+            if context.is_compiled:
+                context.is_preparing = self._compiled.review()
+            self._controller.learn(context, result)
+        return gradients
+
+
+def _stop_listening(listener: Any, listeners: list[Any] = backward_listeners) -> None:
+    """It may run as the interpreter exits, when this module's names are gone."""
+    if listener in listeners:
+        listeners.remove(listener)

@@ -1,0 +1,201 @@
+"""Building the native engine, in real processes. A script stands in for the compiler's minute."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from recomp_plugin.engines import build
+
+ROOT = Path(__file__).parents[2]
+
+# Waits for the file `go`, then gives the library that the real compiler made.
+COMPILER = """#!/bin/sh
+echo $$ >> "{folder}/runs"
+while [ "$1" != -o ]; do shift; done
+head -c 1000 "{library}" > "$2"
+while [ ! -e "{folder}/go" ]; do sleep 0.05; done
+cp "{library}" "$2"
+"""
+
+TRAIN = """
+import json, pathlib, warnings
+from support import GPT, Measured, tokens
+from recomp_plugin import RecomputeWarning, attach
+
+model, batch = GPT(layers=2, width=16), tokens(2, 32)
+plain, engines = Measured(model, lambda: model(batch, batch)), []
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("always", RecomputeWarning)
+    handle = attach(model)
+    while len(engines) < 4 or not (said or engines[-2] == "native"):
+        step = Measured(model, lambda: model(batch, batch))
+        assert step.equals(plain) and step.peak < plain.peak
+        engines.append(handle.plan.engine)
+        if len(engines) == 3:
+            pathlib.Path("go").touch()
+print(json.dumps([engines, [str(warning.message) for warning in said]]))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start Python with an empty cache and the stand-in compiler."""
+    compiler = tmp_path / "compiler"
+    compiler.write_text(COMPILER.format(folder=tmp_path, library=build.library_path()))
+    compiler.chmod(0o755)
+    defaults = {
+        "CXX": str(compiler),
+        "TORCH_EXTENSIONS_DIR": str(tmp_path / "cache"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+    }
+    started = []
+
+    def start(*arguments, **variables):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        environment = os.environ | defaults | variables
+        command = [sys.executable, *(arguments or ("-m", "recomp_plugin", "build"))]
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def output_of(process):
+    output, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    return output
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_training_starts_at_once_and_changes_over_with_the_same_bits(start):
+    output = output_of(start("-c", TRAIN))
+    engines, said = json.loads(output.splitlines()[-1])
+    assert engines[:3] == ["python"] * 3 and engines[-1] == "native"
+    assert said == []
+    assert output.count("The native engine has been built") == 1
+
+
+@pytest.mark.slow
+def test_a_first_run_of_train_py_ends_on_the_native_engine(start, tmp_path):
+    small = "model.layers=2", "model.hidden=16", "model.seq_len=64", "trainer.max_steps=4"
+    process = start("-u", ROOT / "train.py", "trainer=cpu", *small)
+    assert any("Waiting for the native engine" in line for line in process.stdout)
+    (tmp_path / "go").touch()
+    assert ["Engine", "native"] in map(str.split, output_of(process).splitlines())
+
+
+def test_with_no_compiler_there_is_one_notice_and_training_goes_on(start):
+    engines, said = json.loads(output_of(start("-c", TRAIN, CXX="nothing++")).splitlines()[-1])
+    assert set(engines) == {"python"}
+    assert len(said) == 1
+    assert all(part in said[0] for part in ("nothing++", "Install g++", "engine='python'"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"CXX": "false"}, ["the compiler failed", "build.log"]),
+        ({"TORCH_EXTENSIONS_DIR": "compiler/cache"}, ["cannot be written", "TORCH_EXTENSIONS_DIR"]),
+    ],
+)
+def test_a_failed_build_names_the_cause_and_the_remedy(start, variables, words):
+    process = start(**variables)
+    errors = process.communicate(timeout=120)[1]
+    assert process.returncode == 2
+    assert all(word in errors for word in words) and "Traceback" not in errors
+
+
+def test_python_never_compiles_and_native_fails_with_the_reason(start):
+    script = (
+        "import os, pytest; from support import GPT\n"
+        "from recomp_plugin import ConfigError, attach\n"
+        "attach(GPT(), engine='python'); assert not os.path.exists('cache'); model = GPT()\n"
+        "with pytest.raises(ConfigError, match='the compiler failed'):\n"
+        "    attach(model, engine='native')\n"
+        "assert 'forward' not in vars(model); print('done')"
+    )
+    assert output_of(start("-c", script, CXX="false")).endswith("done\n")
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_build_once(start, tmp_path):
+    processes = [start() for _ in range(3)]
+    wait_until((tmp_path / "runs").exists)
+    time.sleep(1)
+    (tmp_path / "go").touch()
+    assert all("is ready" in output_of(process) for process in processes)
+    assert len((tmp_path / "runs").read_text().split()) == 1
+
+
+@pytest.mark.slow
+def test_a_killed_build_leaves_no_orphan_and_blocks_nothing(start, tmp_path):
+    process = start()
+    wait_until(lambda: list(tmp_path.glob("cache/*/*/partial")))
+    children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+    assert int((tmp_path / "runs").read_text()) in children
+    process.kill()
+    wait_until(lambda: not any(map(is_running, children)))
+    (tmp_path / "go").touch()
+    assert "is ready" in output_of(start())
+
+
+DAMAGES = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[: len(data) // 2],
+    "zeroed": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
+    "with no checksum": lambda data: data,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_library_is_built_again(start, tmp_path, damage):
+    own = build.library_path()
+    damaged = tmp_path / "cache" / own.relative_to(own.parents[2])
+    shutil.copytree(own.parent, damaged.parent)
+    damaged.write_bytes(DAMAGES[damage](own.read_bytes()))
+    if damage == "with no checksum":
+        damaged.with_name("sha256").unlink()
+    (tmp_path / "go").touch()
+    assert "is ready" in output_of(start())
+    assert damaged.read_bytes() == own.read_bytes() and (tmp_path / "runs").exists()
+
+
+def test_headers_are_found_in_a_conda_environment(tmp_path, monkeypatch):
+    home, commands = tmp_path / "lib" / "python3" / "site-packages" / "torch", []
+    (tmp_path / "conda-meta").mkdir()
+    monkeypatch.setattr(build.torch, "__file__", str(home / "__init__.py"))
+    monkeypatch.setattr(build, "_run_tethered", lambda command, _: commands.append(command))
+    (tmp_path / "partial").touch()
+    build.compile_library(tmp_path / "library", ["sh"])
+    assert {str(tmp_path / "include"), f"-L{tmp_path / 'lib'}"} <= set(commands[0])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("c++") is None, reason="needs a compiler")
+def test_it_compiles_without_warnings(tmp_path):
+    build.compile_library(tmp_path / "library", ["c++"], ["-Wall", "-Wextra"])
+    assert (tmp_path / "build.log").read_text() == ""
