@@ -327,8 +327,10 @@ def _add_build(commands: _Subparsers) -> None:
 def _run_build(_: argparse.Namespace) -> None:
     from recomp_plugin.engines import build
 
-    build.extension().result()
-    print(f"The native engine is ready: {build.library_path()}")
+    libraries = build.ENGINE, build.COUNTER
+    for library, built in [(library, library.start()) for library in libraries]:
+        built.result()
+        print(f"{library.title} is ready: {library.path}")
 
 
 _COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate, _add_plan, _add_build)

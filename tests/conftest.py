@@ -15,7 +15,8 @@ def native_engine_is_built():
     """Otherwise a test's engine would depend on how far the background build had come."""
     from recomp_plugin.engines import build
 
-    build.extension().result()
+    for built in [build.ENGINE.start(), build.COUNTER.start()]:
+        built.result()
 
 
 @pytest.fixture(params=["native", *slow("python")])

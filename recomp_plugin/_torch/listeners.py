@@ -60,8 +60,6 @@ class _Current(threading.local):
     # Is given the original ``linear`` or ``matmul``, its arguments and its keywords.
     projection: Callable[[Callable[..., Any], Any, Any], Any] | None = None
     is_dry_run = False
-    # Is called when a block without gradients has begun or ended.
-    on_grad_switch: Callable[[], None] | None = None
 
 
 current = _Current()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -36,31 +35,16 @@ efficient_attention: Callable[..., Sequence[Tensor]] = aten._scaled_dot_product_
 log_softmax = aten._log_softmax
 log_softmax_backward = aten._log_softmax_backward_data
 
-select_conv_backend = _C._select_conv_backend
-conv_memory_format = _C._conv_determine_backend_memory_format
-HAS_AVX2 = torch.cpu._is_avx2_supported()
-HAS_AVX512 = torch.cpu._is_avx512_supported()
-HAS_AVX512_BF16 = torch.cpu._is_avx512_bf16_supported()
-HAS_AMX = torch.cpu._is_amx_tile_supported()
+_LACKS_BF16 = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and not torch.cpu._is_avx512_bf16_supported()
+    and torch.backends.mkldnn.is_available()
+)
 
 
-@cache
-def multiplies_in_tiles(dtype: torch.dtype) -> bool:
-    """Whether oneDNN can use AMX for this type. The system must allow it too, and may refuse."""
-    is_known = dtype is torch.bfloat16 or (
-        dtype is torch.float16 and torch.cpu._is_amx_fp16_supported()
-    )
-    return is_known and HAS_AMX and torch.cpu._init_amx()
-
-
-def onednn_half_types() -> dict[torch.dtype, bool]:
-    """Whether oneDNN can multiply in each half-precision type on this processor."""
-    if not torch.backends.mkldnn.is_available():
-        return {}
-    return {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }
+def emulates_bf16(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies this type on a processor that has no instructions for it."""
+    return _LACKS_BF16 and dtype is torch.bfloat16 and bool(torch.backends.mkldnn.enabled)
 
 
 def schema_of(func: Any) -> Any:

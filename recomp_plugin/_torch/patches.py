@@ -89,17 +89,6 @@ AUTOCAST_DEVICE = PatchGroup(
     "During a dry run",
     "Its tensors are on the CPU, so a forward's own autocast block for CUDA must apply there",
 )
-GRAD_SWITCHES = PatchGroup(
-    Attributes(
-        *(
-            (f"torch:{block}", name, stand_ins.switching_grad)
-            for block in ("no_grad", "inference_mode")
-            for name in ("__enter__", "__exit__")
-        )
-    ),
-    "Between a traced forward and its backward",
-    "To measure what runs there without gradients, such as a teacher",
-)
 COMPOSITE_OVERRIDES = PatchGroup(
     composites.CompositeOverrides(),
     TRACING,
@@ -159,7 +148,6 @@ TABLE = (
     AUTOCAST_DEVICE,
     BACKWARD_ENTRY,
     ALIASES,
-    GRAD_SWITCHES,
     COMPOSITE_OVERRIDES,
     DDP_FORWARD,
     FSDP_GROUPS,

@@ -137,17 +137,6 @@ def toggling_hooks(original: Function, *, paused: bool) -> Function:
     return toggle
 
 
-def switching_grad(original: Function) -> Function:
-    @functools.wraps(original)
-    def method(*args: Any) -> Any:
-        result = original(*args)
-        if not torch.compiler.is_compiling() and current.on_grad_switch is not None:
-            current.on_grad_switch()
-        return result
-
-    return method
-
-
 def untraced(original: Function, after: Callable[[Any], None] | None = None) -> Function:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,63 +3,119 @@
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import replace
 
 from recomp_plugin.budget.headroom import Headroom
 from recomp_plugin.budget.statics import Statics
 from recomp_plugin.config import HOST, Options
+from recomp_plugin.devices.meter import Meter, Peak
 from recomp_plugin.errors import BudgetError, ConfigError
 from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs
 from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, refuse_step
-from recomp_plugin.sizes import MIB
 
-MEMORY, ACTIVATION = "memory_budget", "activation_budget"
+MEMORY, ACTIVATION, DEVICE = "memory_budget", "activation_budget", "the device's limit"
 _MOST_ROUNDING = 0.25
+# For kernel workspace, where nothing is measured.
+_BLIND_MARGIN = 0.1
+# Free memory is read again after this many times as long as that took, and counts once it has
+# changed the limit by this share.
+_READING_SPACING, _LEAST_CHANGE = 300, 0.02
 
 
 class Budget:
-    def __init__(self, options: Options, statics: Statics, headroom: Headroom) -> None:
+    def __init__(
+        self, options: Options, statics: Statics, headroom: Headroom, meter: Meter
+    ) -> None:
         self._options, self._headroom = options, headroom
         # Whether gradients are known to stay from one step into the next, as under accumulation.
         self.holds_gradients = False
-        # Bytes that plans leave free if they can, since steps have used more than was predicted.
-        self.reserve = 0.0
         # The share by which predictions are raised beyond the device's own margin.
         self._rounding = 0.0
-        # Where it can be known, whatever else is allocated counts too: the batch, another model.
+        # Whatever else is allocated counts too: the batch, another model, a teacher's results.
         self.other_allocated_bytes = 0
-        # For each budget, the smallest that fits every shape seen so far.
+        # Of that, what the step itself has made before the model's forward.
+        self._held = 0
+        # What an optimizer's step was measured to take, and whether steps have been held to that.
+        self._update_bytes, self.is_checked = 0, True
+        # For each budget, the smallest that fits every shape seen so far; and what no plan lowers.
         self.minimums = {MEMORY: 0, ACTIVATION: 0}
-        self.measure_device(statics)
+        self._floors = dict(self.minimums)
+        # When free memory is next read, and the most that a step has taken.
+        self._next_reading, self._peak = 0.0, 0
+        self.measure_device(statics, meter)
 
-    def measure_device(self, statics: Statics) -> None:
-        device = statics.device
-        if self._options.has_budget and device.is_asynchronous and not device.counts_allocations:
+    def measure_device(self, statics: Statics, meter: Meter) -> None:
+        device, start = statics.device, time.perf_counter()
+        if self._options.has_budget and device.is_asynchronous and meter.is_blind:
             raise ConfigError(
                 f"A budget cannot be held on {device.torch_device}, whose allocator has no "
                 "counters. Leave the budget out, and choose what to drop with policy and max_rho."
             )
         memory = device.memory()
-        present = statics.weights + statics.gradients_present() + statics.optimizer_present
-        taken = device.read().allocated if device.counts_only_tensors else present
-        self.device_limit = taken + int(memory.free * (1 - device.margin))
-        self.device_most = taken + memory.free
+        self._next_reading = start + _READING_SPACING * (time.perf_counter() - start)
+        meter.read()
+        meter.allow_for(statics.weights + statics.gradients_present() + statics.optimizer_present)
+        self._margin = _BLIND_MARGIN if meter.is_blind else device.prediction_margin
+        self.device_limit = meter.level + int(memory.free * (1 - device.margin))
+        self.device_most = meter.level + memory.free
         sizes = {option: self._options.size(option) for option in (MEMORY, ACTIVATION)}
         self.sizes = {o: size.resolve(memory.capacity) for o, size in sizes.items() if size}
 
-    def note_other(self, size: int) -> None:
-        """Rounded up by 2% or a MiB, so that a small tensor does not make every limit a new one."""
-        grain = max(MIB, 1 << max(0, size.bit_length() - 7))
-        self.other_allocated_bytes = -(-max(0, size) // grain) * grain
+    def begin_step(self, statics: Statics, meter: Meter, other: int, held: int) -> None:
+        """``other`` bytes are allocated beside static state, and the step has made ``held``."""
+        self.note_other(other, statics)
+        self._held = _round_up(held, statics)
+        if time.perf_counter() >= self._next_reading:
+            self.follow_device(statics, meter)
+
+    def follow_device(self, statics: Statics, meter: Meter) -> None:
+        """The process, or another, may have taken more or given some back."""
+        before = self.device_limit
+        self.measure_device(statics, meter)
+        if self.device_limit < (1 - _LEAST_CHANGE) * before and 2 * self._peak > self.device_limit:
+            statics.device.return_freed()
+            self.measure_device(statics, meter)
+        if abs(self.device_limit - before) <= _LEAST_CHANGE * before:
+            self.device_limit = before
+
+    def note_other(self, size: int, statics: Statics) -> None:
+        self.other_allocated_bytes = _round_up(size, statics)
+
+    def note_update(self, size: int) -> None:
+        self._update_bytes, self.is_checked = max(size, self._update_bytes), False
+
+    def note_floor(self, option: str, peak: int) -> None:
+        """Something outside the planned part of a step has taken so much."""
+        self._floors[option] = max(self._floors[option], peak)
+
+    def note_least(self, peak: Peak) -> None:
+        """A step that could not have taken less has taken so much."""
+        for option, size in self._as_counted(peak).items():
+            self.minimums[option] = max(self.minimums[option], self._padded(size))
+
+    def _as_counted(self, peak: Peak) -> dict[str, int]:
+        return {MEMORY: peak.total, ACTIVATION: peak.activations + self._held}
+
+    def _padded(self, size: int) -> int:
+        return math.ceil(size * (1 + MemoryLimits.margin))
+
+    def overrun(self, peak: Peak) -> tuple[str, int, int] | None:
+        """The first limit that ``peak`` exceeds, the peak as that counts it, and its size."""
+        self._peak = max(self._peak, peak.total)
+        for option, size in self.sizes.items():
+            if (measured := self._as_counted(peak)[option]) > size:
+                return option, measured, size
+        return (DEVICE, peak.total, self.device_limit) if peak.total > self.device_limit else None
 
     def note_growth(self, ratio: float, statics: Statics) -> None:
         """A little growth on a device is blocks that are larger than their tensors. A learning step
         keeps too few of those to show it, so it would come back at every step."""
         device = statics.device
-        if device.counts_only_tensors and 1 < ratio <= 1 + _MOST_ROUNDING:
+        if device.granule > 1 and 1 < ratio <= 1 + _MOST_ROUNDING:
             margin = (1 + device.prediction_margin + self._rounding) * ratio - 1
             self._rounding = min(_MOST_ROUNDING, margin - device.prediction_margin)
 
@@ -81,22 +137,19 @@ class Budget:
         headroom, device = self._headroom, statics.device
         beside = statics.fixed + self.other_allocated_bytes
         activations, total = self.sizes.get(ACTIVATION, math.inf), self.sizes.get(MEMORY, math.inf)
-        total = min(total, self.device_limit) - beside
-        # A device's allocator has counted those among the other tensors.
-        aim_total = total - self.reserve - outstanding * (not device.counts_only_tensors)
-        aim = 0 if math.isinf(self.reserve) else activations - self.reserve - outstanding
+        activations, total = activations - self._held, min(total, self.device_limit) - beside
         return MemoryLimits(
             activations,
             total,
             statics.gradients,
             fresh_gradients,
             leftovers,
-            device.prediction_margin + self._rounding,
+            self._margin + self._rounding,
             spare_margin=device.prediction_margin - MemoryLimits.margin,
             stale_gradients=stale_gradients,
-            counts_inputs=not device.counts_only_tensors,
-            aim_activations=min(aim, headroom.ceiling),
-            aim_total=max(0, min(aim_total, headroom.share * self.device_limit - beside)),
+            counts_inputs=False,
+            aim_activations=min(activations - outstanding, headroom.ceiling),
+            aim_total=max(0, headroom.share * self.device_limit - beside),
         )
 
     def check_setup(self, statics: Statics) -> BudgetError | None:
@@ -119,16 +172,24 @@ class Budget:
 
     def _needs(self, prediction: Prediction, statics: Statics) -> dict[str, int]:
         beside = statics.fixed + self.other_allocated_bytes
-        total = beside + prediction.peak_with_update(statics.optimizer_step)
-        return {MEMORY: total, ACTIVATION: prediction.profile.activation_peak}
+        total = beside + prediction.peak_with_update(
+            max(statics.optimizer_step, self._update_bytes)
+        )
+        return {MEMORY: total, ACTIVATION: prediction.profile.activation_peak + self._held}
 
     def check_step(
-        self, ran: Prediction | None, planned: Prediction, statics: Statics
+        self,
+        planned: Prediction,
+        statics: Statics,
+        ran: Prediction | None = None,
+        measured: Peak | None = None,
     ) -> BudgetError | None:
-        """Refuse if the learning step that ``ran``, or the steps to come, break a budget."""
+        """Refuse if the steps to come break a budget, or the learning step that ``ran`` has."""
+        self.is_checked = True
         if not self.sizes:
             return None
         steps = [self._needs(d, statics) for d in (ran, planned) if d is not None]
+        steps += [] if measured is None else [self._as_counted(measured)]
         failed = [o for o, limit in self.sizes.items() if any(needs[o] > limit for needs in steps)]
         if ran is None and not failed:
             return None
@@ -145,6 +206,8 @@ class Budget:
             limits = replace(limits, margin=planned.limits.margin)
             hardest = planner.same_choices(planned, costs, limits)
         needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
+        if measured is not None:
+            needs = {o: max(needs[o], self._padded(size)) for o, size in steps[-1].items()}
         needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
         if_held = 0
         if planner.has_learning_steps and self._options.rules.searches:
@@ -160,11 +223,14 @@ class Budget:
         return self._refusal(failed, needs, hardest, statics, if_held)
 
     def refuse_measured(
-        self, option: str, needs: dict[str, int], ran: Prediction, statics: Statics
+        self, option: str, peak: Peak, ran: Prediction, statics: Statics
     ) -> BudgetError | None:
-        """Refuse for a leanest step that used more than its trace knows of."""
-        padded = {o: math.ceil(size * (1 + ran.limits.margin)) for o, size in needs.items()}
-        return self._refusal([option], padded, ran, statics)
+        """Refuse for a step that took more than its trace knows of, and that no plan fits."""
+        self.note_least(peak)
+        return self._refusal([option], {}, ran, statics)
+
+    def refuse_outside(self, option: str, ran: Prediction, statics: Statics) -> BudgetError | None:
+        return self._refusal([option], {}, ran, statics)
 
     def _refusal(
         self,
@@ -179,10 +245,14 @@ class Budget:
         if not failed:
             return None
         option = failed[0]
+        floor = self._padded(self._floors[option])
+        # In a fresh run the other tensors may be rounded up once more.
+        grain = _grain(self.other_allocated_bytes, statics) * (option == MEMORY)
+        self.minimums[option] = max(self.minimums[option], floor)
         return refuse_step(
             option,
             self.sizes[option],
-            self.minimums[option],
+            self.minimums[option] + grain,
             self._breakdown(leanest, statics),
             self._options,
             leanest.planner.trace,
@@ -190,6 +260,7 @@ class Budget:
             if_held * (option == MEMORY),
             self._ways_out(option, leanest, statics),
             held_by_kernels(leanest),
+            self._floors[option] * (self._floors[option] > self.sizes[option]),
         )
 
     def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:
@@ -235,6 +306,16 @@ class Budget:
             static["other tensors"] = self.other_allocated_bytes
         head = max(0, head)
         return static | {ACTIVATIONS: profile.activation_peak - head, LOSS_HEAD: head}
+
+
+def _grain(size: int, statics: Statics) -> int:
+    return 1 << max(12, max(size, statics.weights // 2).bit_length() - 8)
+
+
+def _round_up(size: int, statics: Statics) -> int:
+    """By under 1%, so that a small tensor does not make every limit a new one."""
+    grain = _grain(size, statics)
+    return -(-max(0, size) // grain) * grain
 
 
 def _hardest(planner: Planner, costs: Costs, limits: MemoryLimits) -> Prediction:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch.fsdp import GATHERED
-from recomp_plugin._torch.tensors import local, tensors_in
+from recomp_plugin._torch.tensors import inner_tensors, local, tensors_in
 from recomp_plugin.budget import optimizers as optimizer_memory
 from recomp_plugin.budget.optimizers import bytes_on
 from recomp_plugin.devices import device_for
 from recomp_plugin.model.surgery import Surgery
 from recomp_plugin.parallel.parallelism import Parallelism
-from recomp_plugin.tape.storage import storage_of
+from recomp_plugin.tape.storage import address_of, storage_of
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -119,6 +119,17 @@ class Statics:
         parts = {"weights": self.weights, "gradients": gradients, "optimizer": self.optimizer}
         others = {"communication buffers": self.communication - taken, "rounding": self.rounding}
         return parts | {name: size for name, size in others.items() if size}
+
+    def addresses(self) -> set[int]:
+        """Of the storages that it has on a CPU."""
+        if self.device.has_statistics:
+            return set()
+        states = [o.state for reference in self._given if (o := reference()) is not None]
+        gradients = [parameter.grad for parameter in self._parameters]
+        held = [self._parameters, gradients, list(self._model.buffers())]
+        tensors = tensors_in([*held, *(list(state.values()) for state in states)])
+        parts = (p for t in tensors if not nn.parameter.is_lazy(t) for p in inner_tensors(local(t)))
+        return set(filter(None, (address_of(part) for part in parts if part.is_cpu)))
 
     def storage_ids(self) -> Container[int]:
         tensors = [*self._parameters, *self._model.buffers()]

@@ -25,14 +25,16 @@ def weakly(optimizers: Sequence[Optimizer]) -> Callable[[], list[Optimizer]]:
     return lambda: list(filter(None, map(weakref.ref.__call__, references)))
 
 
-@never_compile
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    protect_from_update(optimizer.param_groups)
-
-
 class Updates:
-    def __init__(self, model: nn.Module, list_named: Callable[[], Sequence[Optimizer]]) -> None:
-        """``list_named`` gives the optimizers that the user or the host has named."""
+    def __init__(
+        self,
+        model: nn.Module,
+        list_named: Callable[[], Sequence[Optimizer]],
+        before: Callable[[], None],
+        after: Callable[[], None],
+    ) -> None:
+        """``list_named`` gives the optimizers that the user or the host has named. ``before`` and
+        ``after`` are methods to call around every optimizer's step."""
         self._model = model
         self._list_named = list_named
         self._named = weakly(list_named())
@@ -47,17 +49,25 @@ class Updates:
         self._counted_state = 0
         self._count = 0
         self._engine: Any = None
-        # The hook is global, so it must not keep a forgotten model alive.
+        # The hooks are global, so they must not keep a forgotten model alive.
+        begin, end = weakref.WeakMethod(before), weakref.WeakMethod(after)
         note_update = weakref.WeakMethod(self._note_update)
 
-        # A compiled optimizer step would otherwise trace into it.
+        # A compiled optimizer step would otherwise trace into them.
+        @never_compile
+        def before_step(optimizer: Optimizer, *_: Any) -> None:
+            protect_from_update(optimizer.param_groups)
+            if (call := begin()) is not None:
+                call()
+
         @never_compile
         def after_step(optimizer: Optimizer, *_: Any) -> None:
-            if (note := note_update()) is not None:
+            if (note := note_update()) is not None and (call := end()) is not None:
                 note(optimizer)
+                call()
 
         hooks = ExitStack()
-        hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
+        hooks.enter_context(register_optimizer_step_pre_hook(before_step))
         hooks.enter_context(register_optimizer_step_post_hook(after_step))
         self.remove = weakref.finalize(self, hooks.close)
 

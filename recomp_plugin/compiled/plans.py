@@ -231,14 +231,14 @@ class CompiledPlans:
         """Every change of level compiles again, so levels only rise, and at most twice."""
         preferred = levels.preferred_level(self._options)
         floor = {name: self._planned.get(name, preferred) for name in planner.names}
-        aimed = limits.aimed()
-        prediction = planner.decide(floor, costs, aimed)
+        aimed, most = limits.aimed(), planner.planner.trace.with_rest(costs, limits.rest_bytes)
+        prediction = planner.decide(floor, most, aimed)
         if not prediction.fits:
             # The first rise leaves room for batches twice as large; the second goes all the way.
             self._rises += any(name in self._planned for name in floor)
             spare = (limits.margin, 2 * limits.margin + 1, _ALL_THE_WAY)[min(2, self._rises)]
-            floor = planner.climb(floor, costs, replace(aimed, margin=spare))
-            prediction = planner.decide(floor, costs, aimed)
+            floor = planner.climb(floor, most, replace(aimed, margin=spare))
+            prediction = planner.decide(floor, most, aimed)
         prediction = planner.planner.same_choices(prediction, costs, limits)
         # A model with no repeated blocks has layers within layers, which the outermost covers.
         covered = {m for name in floor for m in self._layers[name].module.modules()}

@@ -18,7 +18,7 @@ class WaitForEngine(L.Callback):
 
     def on_train_batch_start(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
         if self._options.builds and trainer.global_step == trainer.max_steps // 2:
-            extension = build.extension()
+            extension = build.ENGINE.start()
             if not extension.done():
                 trainer.print("\nWaiting for the native engine, which is compiled once.")
                 extension.exception()  # The plugin reports a failure itself.

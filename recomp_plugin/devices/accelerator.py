@@ -11,7 +11,6 @@ import torch
 from recomp_plugin.devices.base import Device, Memory, Reading, Work
 from recomp_plugin.devices.roofline import Roofline
 from recomp_plugin.devices.streams import CopyStream
-from recomp_plugin.devices.workspace.rules import workspace_if_on_cpu
 
 # Where torch cannot say how much memory there is, nothing is dropped for lack of it.
 _UNKNOWN = Memory(1 << 50, 1 << 50)
@@ -24,7 +23,7 @@ class Accelerator(Device):
     # For blocks that are larger than their tensors.
     prediction_margin = 0.02
     granule = 512
-    tolerance = 2 * _SMALL
+    slack = 2 * _SMALL
     is_asynchronous = True
     draw_flops = 10
     generator_state_bytes = 0
@@ -37,7 +36,7 @@ class Accelerator(Device):
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         self._roofline = Roofline()
-        self.counts_allocations = self.counts_only_tensors = self._has_counters()
+        self.has_statistics = self._has_counters()
 
     def _has_counters(self) -> bool:
         try:
@@ -56,20 +55,14 @@ class Accelerator(Device):
         return torch.accelerator.get_memory_info(self.torch_device)
 
     def memory(self) -> Memory:
-        if not self.counts_allocations:
+        if not self.has_statistics:
             return _UNKNOWN
         free, capacity = self._free_and_capacity()
         reserved = torch.accelerator.memory_reserved(self.torch_device)
         return Memory(capacity, free + reserved - self.read().allocated)
 
     def read(self) -> Reading:
-        return self._counters() if self.counts_allocations else Reading(0)
-
-    def noise(self, operators: int) -> int:
-        return 0
-
-    def others_work(self) -> dict[int, float]:
-        return {}
+        return self._counters() if self.has_statistics else Reading()
 
     def rounding(self, size: int) -> int:
         return -size % self.granule + _SMALL // 2 * (size > _SMALL)
@@ -107,20 +100,6 @@ class Accelerator(Device):
     def seconds_between(self, start: Any, stop: Any) -> float:
         stop.synchronize()
         return float(start.elapsed_time(stop)) / 1e3
-
-    def before_operator(self) -> Any:
-        return self.read()
-
-    def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        now = self.read()
-        most = now.high_water - now.allocated
-        # A mark that has risen is exact, also under cudaMallocAsync, which counts nothing as freed.
-        return [most if now.high_water > before.high_water else min(most, now.freed - before.freed)]
-
-    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        """These make the same copies as on a CPU. The others cast as they go."""
-        is_alike = "softmax" in func.name() or "logsumexp" in func.name()
-        return workspace_if_on_cpu(func, args, kwargs, result) if is_alike else []
 
     def price(self, work: Sequence[Work], spare_bytes: int) -> list[float]:
         return self._roofline.price(self, work, spare_bytes)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from recomp_plugin.devices.streams import CopyStream
+from recomp_plugin.devices.temporaries import temporary_bytes
 
 
 class Memory(NamedTuple):
@@ -20,9 +21,8 @@ class Memory(NamedTuple):
 class Reading(NamedTuple):
     """An allocator's counters. One that it does not keep stays at 0."""
 
-    # Bytes in use. Unless the device ``counts_only_tensors``, only differences mean anything.
-    allocated: int
-    # The most that those have been since the user last reset it, and all that was ever freed.
+    allocated: int = 0
+    # The most that has been allocated since the user last reset it, and all that was ever freed.
     high_water: int = 0
     freed: int = 0
     # How often it had to empty its cache to find room, and how often it found none.
@@ -50,11 +50,10 @@ class Device(Protocol):
     prediction_margin: float
     # Allocations are multiples of this.
     granule: int
-    # A step has not grown until it is this far above its prediction, beyond ``noise``.
-    tolerance: int
-    # Whether ``read`` reads an allocator; and whether that holds tensors and nothing else.
-    counts_allocations: bool
-    counts_only_tensors: bool
+    # A step has not grown until its level is this far above its prediction.
+    slack: int
+    # Whether torch keeps figures of its allocator, which ``read`` gives.
+    has_statistics: bool
     # Whether the host goes on while an operator runs.
     is_asynchronous: bool
     # FLOPs to draw one random number, and the bytes of a generator's state on the device.
@@ -70,22 +69,16 @@ class Device(Protocol):
 
     def memory(self) -> Memory: ...
 
-    def read(self) -> Reading: ...
+    def read(self) -> Reading:
+        return Reading()
 
     def failures(self) -> int:
         """How often the allocator has found no room."""
         return self.read().failures
 
     def marks_trials(self) -> bool:
-        """Whether the high-water mark may be a library's trial, which takes what is free."""
+        """Whether a peak may be a library's trial, which takes what is free."""
         return False
-
-    def noise(self, operators: int) -> int:
-        """The most that a step of so many operators adds to a reading beside its tensors."""
-
-    def others_work(self) -> dict[int, float]:
-        """By id, the seconds of work of each other thread whose allocations a reading includes,
-        tensors or not."""
 
     def rounding(self, size: int) -> int:
         """By how much the block that a tensor of ``size`` bytes is given is likely to exceed it."""
@@ -139,14 +132,9 @@ class Device(Protocol):
     def seconds_between(self, start: Any, stop: Any) -> float:
         """This waits for ``stop``."""
 
-    def before_operator(self) -> Any:
-        """In a learning step, what ``workspace`` needs to know from before the call."""
-
-    def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        """Terms whose sum bounds the bytes that a call allocated and freed again."""
-
-    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        """The same for a call that is not made, whose tensors have no memory."""
+    def temporary_bytes(self, func: Any, args: Any, result: Any) -> int:
+        """Of a call that is not made, or not counted."""
+        return temporary_bytes(func, args, result)
 
     def multiplies_rows_alike(self, left: torch.Tensor) -> bool:
         """Whether a product is better taken in blocks of rows, and then has the same bits."""

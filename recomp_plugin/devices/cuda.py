@@ -10,7 +10,6 @@ import torch
 
 from recomp_plugin._torch.allocator import allocator_settings, set_allocator_settings
 from recomp_plugin._torch.settings import current_cuda_stream
-from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.devices.accelerator import Accelerator
 from recomp_plugin.devices.base import Memory, Reading
 
@@ -80,9 +79,3 @@ class Cuda(Accelerator):
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.torch_device))
         return event
-
-    def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        if func.name().startswith("aten::convolution") and torch.backends.cudnn.benchmark:
-            # The counters include the search's trials, which back off when memory is short.
-            return [sum(tensor.nbytes for tensor in tensors_in((args, result)))]
-        return super().workspace(before, func, args, kwargs, result)

@@ -12,7 +12,7 @@ import torch
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.devices.accelerator import Accelerator
 from recomp_plugin.devices.cpu import Cpu
-from recomp_plugin.devices.workspace.rules import workspace_if_on_cpu
+from recomp_plugin.devices.temporaries import temporary_bytes
 from recomp_plugin.sizes import MIB
 
 # An allowance for the driver's context, kernels and library handles, which no allocator counts.
@@ -29,10 +29,7 @@ class ImaginedCuda(Cpu):
     least_summed_rows = Accelerator.least_summed_rows
     sums_by_address = Accelerator.sums_by_address
 
-    def workspace(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        return self.expected_workspace(func, args, kwargs, result)
-
-    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+    def temporary_bytes(self, func: Any, args: Any, result: Any) -> int:
         """CUDA's elementwise kernels and matmuls cast and transpose as they go."""
         name = func.name()
         if "attention_backward" in name:
@@ -40,12 +37,10 @@ class ImaginedCuda(Cpu):
             # gradient for each query head, and those are added up afterwards.
             query, key = args[1:3]
             shared = query.shape[1] // key.shape[1]
-            return [4 * query.numel(), 2 * key.nbytes * shared * (shared > 1)]
+            return int(4 * query.numel() + 2 * key.nbytes * shared * (shared > 1))
         if name.startswith("aten::_softmax_backward_data"):
-            return [tensors_in(result)[0].nbytes]
-        if "softmax" in name or "logsumexp" in name:
-            return workspace_if_on_cpu(func, args, kwargs, result)
-        return []
+            return tensors_in(result)[0].nbytes
+        return temporary_bytes(func, args, result)
 
     def multiplies_rows_alike(self, left: torch.Tensor) -> bool:
         return False

@@ -10,6 +10,7 @@ from recomp_plugin.engines import build
 from recomp_plugin.engines.executor import Engine
 from recomp_plugin.engines.native import NativeEngine
 from recomp_plugin.engines.python import PythonEngine
+from recomp_plugin.errors import ConfigError
 from recomp_plugin.planning.step_plan import CallKey, StepResult
 from recomp_plugin.report.plan import COMPILER, EngineUse
 
@@ -22,7 +23,7 @@ class Engines:
         """With ``engine="native"`` this waits for the build, and raises if that fails."""
         self._python = PythonEngine()
         self.current: Engine = self._python
-        self._build = build.extension() if options.builds else None
+        self._build = build.ENGINE.start() if options.builds else None
         # By layer, why it has been handed to the Python engine since it was traced.
         self.python_layers: dict[str, str] = {}
         self._native_layers: Sequence[str] = ()
@@ -30,8 +31,8 @@ class Engines:
         self._departed: set[CallKey] = set()
         self._paths: dict[CallKey, Sequence[Hashable]] = {}
         self._disagreements: Counter[CallKey] = Counter()
-        if self._build is not None and options.engine == NATIVE:
-            self._build.result()
+        if self._build and options.engine == NATIVE and (error := self._build.exception()):
+            raise ConfigError(f"{error} Or pass engine='python'.")
 
     @property
     def is_building(self) -> bool:

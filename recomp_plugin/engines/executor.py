@@ -24,8 +24,6 @@ class LayerCall(NamedTuple):
     python_only: str
     # Whether recipes may reach back into the layer before, within a ``sqrt`` segment.
     chained: bool
-    # Whether the tape's watcher is told of its rebuilds.
-    is_watched: bool
     # Which of the step's forwards it belongs to.
     forward_number: int
 

@@ -84,7 +84,7 @@ class NativeEngine:
             tape.begin_forward()
         if tape.native is None:
             device, hazards = tape.device.torch_device, tape.hazards
-            tape.native = extension.Tape(device, tape.watcher, tape.offloads)
+            tape.native = extension.Tape(device, tape.offloads)
             tape.native.ask(
                 hazards.kernels.has_operator,
                 hazards.convolutions.agree,
@@ -98,9 +98,7 @@ class NativeEngine:
                     tape.native.note_exposure(storage)
         # Layers that ran on the Python engine must hear of this one's writes.
         on_write = tape.before_native_write if tape.anchors or tape.values else None
-        recorder = extension.Recorder(
-            tape.native, translated, name, call.chained, call.is_watched, on_write
-        )
+        recorder = extension.Recorder(tape.native, translated, name, call.chained, on_write)
         layer, outer = _NativeLayer(), current.layer
         layer.tape, layer.recorder, layer.extension = tape, recorder, extension
         try:
@@ -270,8 +268,8 @@ def _set_up(extension: ModuleType) -> tuple[float, float]:
 
 
 def _calibrate(extension: ModuleType) -> tuple[float, float]:
-    tape = extension.Tape(torch.device("cpu"), None, False)
-    recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, False, None)
+    tape = extension.Tape(torch.device("cpu"), False)
+    recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, None)
     plain = seconds_per_call(torch.neg)
     try:
         recorder.start(0, 0, ())

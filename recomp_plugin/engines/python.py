@@ -39,7 +39,7 @@ class PythonEngine:
     def run_layer(self, call: LayerCall, tape: Tape, result: StepResult) -> Any:
         name = call.key[0]
         kind = VerifyingRecorder if why_verify(tape.hazards, name, call.program) else Recorder
-        recorder = kind(tape, LayerRecord(name, call.is_watched), call.program, call.chained)
+        recorder = kind(tape, LayerRecord(name), call.program, call.chained)
         return _run(recorder, call, result)
 
     def run_without_gradients(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from recomp_plugin._torch import patches
-from recomp_plugin.engines.build import extension_if_any
+from recomp_plugin.engines.build import ENGINE
 from recomp_plugin.loss_head.notes import LossNotes
 from recomp_plugin.planning.placement import RESIDENT, LossHead
 from recomp_plugin.tape.tape import Tape
@@ -21,7 +21,7 @@ class Head:
     ) -> None:
         """With no ``tape``, the step is on fake tensors."""
         self.way, self.tape = way, tape
-        self.extension = None if tape is None else extension_if_any()
+        self.extension = None if tape is None else ENGINE.if_any()
         if tape is not None:  # For ``x.data = logits``, which nothing else shows.
             patches.ALIASES.hold(token := object())
             weakref.finalize(self, patches.ALIASES.release, token)

@@ -117,23 +117,27 @@ class LossNotes:
                 trace.readings.clear()
             trace.loss_head = way
 
-    def ran_plainly(self, before: Any, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """An operator has run on logits that were made for it."""
-        outputs = tensors_in(result)
-        if self._ledger is not None and all(map(is_plain, tensors_in((args, kwargs, result)))):
-            size = sum(self._ledger.device.workspace(before, func, args, kwargs, result))
-            self.passing(size and size + sum(t.nbytes for t in outputs), frozenset(LossHead))
+    def run_plainly(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operator on logits that were made for it."""
+        notes = self._notes()
+        if self._ledger is None or notes is None:
+            return func(*args, **kwargs)
+        result, size = notes.measure(func, args, kwargs, lambda: func(*args, **kwargs))
+        if all(map(is_plain, tensors_in((args, kwargs, result)))):
+            outputs = sum(tensor.nbytes for tensor in tensors_in(result))
+            self.passing(size and size + outputs, frozenset(LossHead))
+        return result
 
-    def expected_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    def expected_workspace(self, func: Any, args: Any, result: Any) -> int:
         """Of a call that is not made, from its tensors' layouts."""
         if self._ledger is None:
             return 0
         with no_dispatch_modes():
-            return sum(self._ledger.device.expected_workspace(func, args, kwargs, result))
+            return self._ledger.device.temporary_bytes(func, args, result)
 
 
 def product_workspace(device: Device, left: Tensor, right: Tensor) -> int:
     with no_dispatch_modes():
         factors = layout_of(left), layout_of(right)
         result = factors[0].new_empty(len(left), right.shape[1])
-        return sum(device.expected_workspace(aten.mm.default, factors, {}, result))
+        return device.temporary_bytes(aten.mm.default, factors, result)

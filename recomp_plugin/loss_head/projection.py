@@ -190,6 +190,12 @@ class Projection(Node):
         if not self.is_lent and self.can_be_remade():
             self.data = None
 
+    def make_way(self) -> None:
+        if self._resident is not None and not self.is_lent and self.can_be_remade():
+            self.data = self._resident = None
+            flops = 2.0 * self.rows * self._layouts[1].numel()
+            self.head.notes.work(RESIDENT, flops, self.nbytes, self.dtype)
+
     def outlive(self) -> None:
         """Its backward has run, and something can still ask for it."""
         if not self.can_be_remade() or (self.data is None and self._has_outlived):

@@ -81,7 +81,7 @@ def follow(call: Call) -> Any:
     scratch = 0
     if call.head.notes.is_tracing:
         layouts = tree_map_only(Tensor, layout_of, call.args)
-        scratch = call.head.notes.expected_workspace(op.func, layouts, options, like)
+        scratch = call.head.notes.expected_workspace(op.func, layouts, like)
     result = rule(call, like, scratch)
     if result is not None:
         call.head.notes.passing(scratch, PLAIN)

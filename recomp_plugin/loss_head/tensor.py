@@ -175,9 +175,7 @@ def _run_plainly(
         made = {id(t): _view(t.cell.read() if only_reads else t.cell.hand_over(), t) for t in own}
     args, kwargs = tree_map_only(DeferredLogits, lambda t: made[id(t)], (args, kwargs))
     head = own[0].cell.head
-    before = head.notes.is_tracing and head.device.before_operator()
-    result = op.func(*args, **kwargs)
-    head.notes.ran_plainly(before, op.func, args, kwargs, result)
+    result = head.notes.run_plainly(op.func, args, kwargs)
     if head.is_open and is_new and (tell := head.on_read()):
         tell()
     for projection in borrowed:

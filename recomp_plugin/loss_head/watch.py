@@ -108,7 +108,7 @@ class LossWatch:
                 if projection.data is None:
                     with suppress(torch.OutOfMemoryError):
                         projection.outlive()
-        self.head = self.room = self.tracer = None
+        self.head = self.room = None
 
     def _cross_entropy(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return cross_entropy(original, self.least_bytes, *args, **kwargs)

@@ -27,8 +27,6 @@ _SMALL_GROWTH = 1.25
 # How much larger than any so far a step of several forwards may be, once it has begun.
 _SUDDEN_GROWTH = 8
 _RIVAL_ROUNDS = 3
-# Unexplained memory of this share of a peak is planned for without a second look.
-_HARMLESS = 0.03
 
 
 @dataclass
@@ -44,8 +42,6 @@ class _FormEntry:
     outgrown: bool = False
     # Whether its steps have ever differed in size.
     varies: bool = False
-    # Whether the allocator has just shown more than was known of.
-    was_unexplained: bool = False
     wait: int = 1
     next_trace: int = 0
 
@@ -58,15 +54,21 @@ class PlanCache:
         self._learning = learning_plan(options)
         self._forms: OrderedDict[Hashable, _FormEntry] = OrderedDict()
         self._plans: OrderedDict[Hashable, StepPlan] = OrderedDict()
+        self._latest: tuple[Hashable, Dims, Trace] | None = None
 
     def reprice(self, host_seconds: float) -> None:
         """From now on, replaying an operator takes the host this long."""
         self._host_seconds = host_seconds
         self._plans.clear()
 
-    def forget(self) -> None:
+    def forget(self, but_latest: bool = False) -> None:
+        latest = self._latest if but_latest else None
         self._forms.clear()
         self._plans.clear()
+        if latest is not None:
+            form, dims, trace = latest
+            families = OrderedDict({trace.structure(): TraceFamily(dims, trace)})
+            self._forms[form] = _FormEntry(families, traces=1, varies=True)
 
     def plan(self, form: Hashable, dims: Dims, limits: MemoryLimits) -> StepPlan:
         entry = self._forms.get(form)
@@ -116,7 +118,7 @@ class PlanCache:
         others = [(self._planner(entry, f), e.costs) for f, e in rivals if f is not family]
         if others and prediction.fits:
             prediction = _fitting_all(prediction, others, limits)
-        if self._options.rules.searches and self._options.has_budget:
+        if self._options.rules.searches and (self._options.has_budget or limits.rest_bytes):
             prediction = _with_spare_room(prediction, entry.varies or dims != family.dims)
         if not is_new:
             return step_plan(prediction)
@@ -138,34 +140,22 @@ class PlanCache:
         return planner
 
     def learn(
-        self,
-        form: Hashable,
-        dims: Dims,
-        trace: Trace,
-        limits: MemoryLimits,
-        noise: int = 0,
-        untraced: int = 0,
+        self, form: Hashable, dims: Dims, trace: Trace, limits: MemoryLimits, untraced: int = 0
     ) -> Prediction:
         """Take in a trace, and return the course that its step took.
 
-        ``noise`` is by how much the allocator's readings may be off; 0 if it holds tensors alone.
-        ``untraced`` is the most that they include which is counted elsewhere.
+        ``untraced`` is the most that its readings include which is counted elsewhere.
         """
         self._forms.setdefault(form, _FormEntry())
         entry = touch(self._forms, form, _FORMS)
         planner = Planner(trace, self._options, self._segment, self._host_seconds)
         ran = planner.as_traced(limits)
-        sizes = unexplained_bytes(trace, ran.profile, noise, untraced)
-        # A heap also swells for a while with imports and compilers, but not twice running.
-        is_large = max(sizes, default=0) > _HARMLESS * ran.profile.activation_peak
-        is_doubtful = is_large and noise > 0 and not entry.was_unexplained
-        entry.was_unexplained = any(sizes)
-        if any(sizes) and not is_doubtful:
+        if any(sizes := unexplained_bytes(trace, ran.profile, untraced)):
             for index, size in zip(trace.unexplained, sizes, strict=True):
                 trace.buffers[index].size = size
             planner.costs = trace.costs()
             ran = planner.same_choices(ran, planner.costs, limits)
-        structure = trace.structure()
+        structure, self._latest = trace.structure(), (form, dims, trace)
         if structure in entry.families:
             entry.families[structure].add(dims, trace)
         else:
@@ -181,8 +171,7 @@ class PlanCache:
         if entry.wants_trace:
             entry.next_trace = entry.steps + entry.wait
             entry.wait = min(2 * entry.wait, _LONGEST_WAIT)
-        entry.wants_trace = entry.outgrown = is_doubtful
-        entry.next_trace *= not is_doubtful or entry.traces > _PATIENCE
+        entry.wants_trace = entry.outgrown = False
         if entry.families[structure].trace is trace:
             entry.planners[entry.families[structure]] = planner
         self._plans.clear()
@@ -205,7 +194,6 @@ class PlanCache:
             entry.wants_trace = True
             entry.next_trace *= not at_once
             entry.outgrown |= outgrown
-            entry.was_unexplained |= outgrown
         if outgrown:
             self.note_variation(form)
 
@@ -227,17 +215,16 @@ def _fitting_all(
 def _with_spare_room(prediction: Prediction, varies: bool) -> Prediction:
     """Leave room for what a trace cannot show.
 
-    That is a mask that picks more rows, a backward that it did not see, and later forwards
-    of unknown size.
+    That is what earlier steps took beyond their traces, a mask that picks more rows, a backward
+    that it did not see, and later forwards of unknown size.
     """
     planner, costs, limits = prediction.planner, prediction.costs, prediction.limits
     calls = planner.trace.calls
-    if planner.trace.selections:
+    if planner.trace.selections or limits.rest_bytes:
         room = math.ceil(planner.trace.routing_room(costs))
         wider = replace(limits, margin_bytes=limits.margin_bytes + room)
-        spare = planner.same_choices(
-            planner.decide(planner.trace.at_most(costs), wider, quickly=True), costs, limits
-        )
+        most = planner.trace.with_rest(planner.trace.at_most(costs), limits.rest_bytes)
+        spare = planner.same_choices(planner.decide(most, wider, quickly=True), costs, limits)
         prediction = spare if spare.fits else prediction
     lean = set(planner.trace.unread_calls if any(prediction.choices) else ())
     last = [call for call in calls if call.forward == calls[-1].forward]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -43,18 +43,6 @@ def segment_length(layers: int) -> int:
 
 def _everything(layer: Layer) -> Choice:
     return layer.everything
-
-
-class Course(NamedTuple):
-    """A step's activations, with no margin."""
-
-    # The peaks before backward and in it, and what is left at the end.
-    forward: int
-    backward: int
-    left: int
-    # Through backward: the levels, and the share of the gradients that has arrived at each.
-    levels: Floats
-    arrived: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,10 +153,6 @@ class Prediction:
         return float(self.costs.seconds[self.loss_costs].sum())
 
     @cached_property
-    def records(self) -> int:
-        return self.planner.trace.records(self.offloads)
-
-    @cached_property
     def offloaded_bytes(self) -> list[int]:
         """For each layer."""
         away, sizes = self.planner.offloads.away, self.costs.sizes
@@ -187,28 +171,16 @@ class Prediction:
         held = timeline.survivors(costs, self.loss_head) + timeline.inputs(costs, self.limits)
         return max(self.profile.total_peak, self.limits.gradient_bytes + held + update_bytes)
 
-    def forward_temporaries(self, input_bytes: int) -> int:
-        """By how much a layer that is given so many bytes peaks above where its forward ends."""
-        planner = self.planner
-        profile, end = (
-            planner.learning(self.costs, self.limits).profile,
-            planner.trace.last_layer_end,
-        )
-        most = profile.activations[profile.times < end].max(initial=0) - profile.at(end)
-        traced = planner.timeline.call_inputs(self.costs).max(initial=1)
-        return int(max(0, most) * min(1, input_bytes / traced))
+    @cached_property
+    def bare_peak(self) -> int:
+        """Of activations, with no margin."""
+        return int(self.profile.activations.max())
 
     @cached_property
-    def course(self) -> Course:
-        profile, trace = self.profile, self.planner.trace
-        start, levels = int(profile.cells(trace.backward_start)), profile.activations
-        return Course(
-            int(levels[:start].max(initial=0)),
-            int(levels[start:].max()),
-            profile.at(trace.end),
-            levels[start:],
-            self.planner.timeline.arrived(profile.times[start:]),
-        )
+    def head_gradients(self) -> float:
+        """The share of the gradients that has arrived when backward comes to the last layer."""
+        resumed = [call.resumed for call in self.planner.trace.calls[-1:]]
+        return float(self.planner.timeline.arrived(np.array(resumed)).max(initial=0))
 
 
 class Planner:

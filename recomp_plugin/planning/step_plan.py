@@ -6,11 +6,9 @@ Invariant: both are plain data, and are all that passes between a step and its c
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.placement import LossHead, Trips
@@ -58,10 +56,6 @@ class StepPlan:
     is_exact: bool = False
     # Whether memory, and not the policy alone, shaped the plan or soon would.
     is_constrained: bool = False
-    # The call in whose backward memory is predicted to peak; None if that is before them all.
-    peak_call: int | None = None
-    # The most bytes that each forward without gradients is expected to be given.
-    passes: Sequence[float] = ()
     # Whether any call offloads.
     offloads: bool = False
 
@@ -89,8 +83,6 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
         calls[call.key] = tuple.__new__(
             PlannedCall, (*fields, offloads[number], call.needs_checkpoint)
         )
-    waits = profile.times[profile.activations.argmax()] - timeline.first_reads
-    begun = np.flatnonzero(waits >= 0)
     return StepPlan(
         leanest,
         calls,
@@ -99,15 +91,13 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
         traces,
         is_exact,
         options.has_budget or 2 * profile.total_peak > limits.total or limits.aimed() is not limits,
-        int(begun[waits[begun].argmin()]) if len(begun) else None,
-        (prediction.costs.sizes[planner.trace.passes] * padded).tolist(),
         bool(prediction.offloads),
     )
 
 
 @dataclass
 class StepResult:
-    """What a step measured, and where it took another course than its plan."""
+    """How long a step took, and where it took another course than its plan."""
 
     trace: Trace | None = None
     # Whether a layer left its program, or fewer layers ran.
@@ -115,14 +105,6 @@ class StepResult:
     # Whether it was larger than its plan, and the numbers of the calls that then ran leanest.
     outgrown: bool = False
     lean_calls: set[int] = field(default_factory=set)
-    # Where the allocator showed that, its level over the predicted one.
-    growth: float = 1.0
-    # Whether what it then held beyond its plan depends on what the layers keep.
-    grows_with_plan: bool = False
-    # From then on, the highest activations after a layer, and the bytes of that layer's inputs.
-    after_layer: tuple[int, int] = (0, 0)
-    # Whether other threads' allocations are in its readings.
-    is_disturbed: bool = False
     # Whether a later forward was smaller than the plan expected.
     shrank: bool = False
     # For each call that the native engine ran, whether it followed its program.
@@ -135,19 +117,6 @@ class StepResult:
     # The bytes that it offloaded, and the first copy that failed.
     offloaded_bytes: int = 0
     offload_failure: Exception | None = None
-    # Whether its last backward kept the graph.
-    kept_graph: bool = False
-    # The highest readings; and whether the allocator was read at every operator of backward.
-    peak_bytes: int = 0
-    activation_peak_bytes: int = 0
-    was_watched: bool = False
-    # Whether ``peak_bytes`` is the allocator's own high-water mark.
-    has_mark: bool = False
-    # What was there beside activations when it began, when its last backward began, and at its end.
-    beside: tuple[int, int, int] = (0, 0, 0)
-    # Activations at the last two. A step that was on course is not read again at its end.
-    at_backward: int = 0
-    at_end: int | None = None
     seconds: float = 0.0
     # The part of ``seconds`` that plain training would not have taken; NaN if it is not known.
     overhead_seconds: float = math.nan

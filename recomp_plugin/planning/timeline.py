@@ -50,15 +50,17 @@ class MemoryLimits:
     spare_margin: float = 0.0
     # The last step's gradients are still there, but are cleared before backward.
     stale_gradients: bool = False
-    # Whether tensors from before the step, such as the batch, have yet to be taken off ``total``.
+    # Whether the batch has yet to be taken off ``total``, as where nothing has been measured.
     counts_inputs: bool = True
     # Lower limits that a plan comes as near to as it can, and for which no step is refused.
     aim_activations: float = math.inf
     aim_total: float = math.inf
+    # Room that a plan leaves if it can, on top of what the step holds as backward starts.
+    rest_bytes: int = 0
 
-    def for_activations(self, input_bytes: int) -> float:
+    def for_activations(self) -> float:
         """The most that activations may be at any time, with the margin taken off."""
-        beside = self.gradient_bytes + self.leftover_bytes + input_bytes * self.counts_inputs
+        beside = self.gradient_bytes + self.leftover_bytes
         return (min(self.activations, self.total - beside) - self.margin_bytes) / (1 + self.margin)
 
     def for_leanest(self) -> MemoryLimits:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,7 +25,6 @@ Floats = NDArray[np.float64]
 NEVER = math.inf
 # Of its widest tensors, a gated MLP's backward holds three and two gradients.
 _ROUTED_AT_ONCE = 5
-_RECORDS_PER_OFFLOAD = 3
 
 
 class Kind(enum.Enum):
@@ -218,7 +217,7 @@ class Trace:
     # that the loss came from.
     logit_reads: int = 0
     unfollowed: str = ""
-    # Views made in forward. Each has a node, and no operator's entry.
+    # Views made in forward, which have no operator's entry.
     views: int = 0
     # The most rows that any logits have.
     logit_rows: int = 0
@@ -231,24 +230,24 @@ class Trace:
     loss_costs: dict[int, frozenset[LossHead]] = field(default_factory=dict)
     # Where rows were picked by a mask: when, how many it took, and of how many.
     selections: list[tuple[float, int, int]] = field(default_factory=list)
-    # For each forward without gradients, a buffer the size of its inputs.
-    passes: list[int] = field(default_factory=list)
     # What the allocator showed: when, the activations then, and their most since the last.
     readings: list[tuple[float, int, int]] = field(default_factory=list)
     # Buffers for what untraced code between two stretches has left allocated.
     gaps: list[int] = field(default_factory=list)
     # Buffers that follow one another through the step, for what it showed and no operator did.
     unexplained: list[int] = field(default_factory=list)
+    # An empty buffer just before backward, for ``with_rest``.
+    rest: int = 0
 
     def costs(self) -> Costs:
         sizes = np.array([buffer.size for buffer in self.buffers], dtype=np.float64)
         return Costs(sizes, np.array(self.flops), np.array(self.seconds))
 
-    def records(self, offloads: Sequence[Trips]) -> int:
-        """The small objects that the host keeps for a step, counted as operators."""
-        saves = sum(len(call.saves) for call in self.calls) if any(offloads) else 0
-        sent = sum(map(len, offloads))
-        return len(self.flops) + self.views // 2 + saves + _RECORDS_PER_OFFLOAD * sent
+    def with_rest(self, costs: Costs, size: int) -> Costs:
+        """``costs`` with so many more bytes on top of what the step holds as backward starts."""
+        sizes = costs.sizes.copy()
+        sizes[self.rest] = size
+        return replace(costs, sizes=sizes)
 
     def first_reads(self) -> list[float]:
         """In order, when backward first reads each call that it comes to."""

@@ -1,7 +1,7 @@
 """Find what the allocator showed in a traced step and no operator did.
 
 Compiled helpers, foreign kernels and other models allocate unseen. Invariant: once the sizes found
-here are in the trace, no plan's peak is below what the readings imply by more than the noise.
+here are in the trace, no plan's peak is below what the readings imply by more than its margin.
 """
 
 from __future__ import annotations
@@ -27,8 +27,11 @@ def stretches(trace: Trace) -> list[tuple[float, float]]:
     return list(pairwise(sorted(marks)))
 
 
-def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int) -> list[int]:
-    """A size for each of ``trace.unexplained``. ``profile`` is the course that the step took."""
+def unexplained_bytes(trace: Trace, profile: Profile, untraced: int) -> list[int]:
+    """A size for each of ``trace.unexplained``. ``profile`` is the course that the step took.
+
+    ``untraced`` is the most that the readings include which is counted elsewhere.
+    """
     sizes = np.zeros(len(trace.unexplained))
     if trace.readings and trace.unexplained:
         times, levels, peaks = np.array(trace.readings).T
@@ -47,5 +50,5 @@ def unexplained_bytes(trace: Trace, profile: Profile, noise: int, untraced: int)
         np.maximum.at(tops, which, highest)
         excess -= between * (tops[which] - highest)
         np.maximum.at(sizes, which, excess)
-        sizes[sizes <= noise + _NEGLIGIBLE * profile.activation_peak] = 0
+        sizes[sizes <= _NEGLIGIBLE * profile.activation_peak] = 0
     return [int(size) for size in sizes]

@@ -39,15 +39,22 @@ def refuse_step(
     if_held: int,
     ways_out: Mapping[str, int],
     kernels: Mapping[str, int],
+    outside: int,
 ) -> BudgetError:
     """``if_held`` is the minimum for a loop that keeps gradients from one step to the next, and
-    ``ways_out`` are the minimums under other options."""
+    ``ways_out`` are the minimums under other options. ``outside`` is given if work outside the
+    model's forward and backward has exceeded the budget."""
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
     static = sum(breakdown.values()) - dynamic
     parts = [
         f"{option} of {format_bytes(budget)} cannot be met. The smallest that works for the shapes "
         f"seen so far is {_exact(minimum)}. At the leanest plan's peak: {_listing(breakdown)}."
     ]
+    if outside:
+        parts.append(
+            f"Work outside the model's forward and backward, such as a teacher, an evaluation or "
+            f"the optimizer, peaked at {format_bytes(outside)}. No plan changes that."
+        )
     if option == "activation_budget":
         parts.append("Only activations and the loss head count against activation_budget.")
     elif static > min(budget, dynamic):

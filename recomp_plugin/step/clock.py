@@ -16,6 +16,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from recomp_plugin.devices import Device
+from recomp_plugin.planning.planner import Prediction
 
 _PHASES = 3
 # A device that ends a phase this share of it behind the host has not waited in it.
@@ -28,6 +29,22 @@ class Phase(NamedTuple):
     host_added: float
     device_added: float = 0.0
     device_plain: float = 0.0
+
+
+def phases_of(
+    prediction: Prediction | None, device: Device, recording: float, rebuilding: float, loss: float
+) -> list[Phase]:
+    """From the host's seconds in each, and the plan's prices."""
+    head = 0.0 if prediction is None else prediction.loss_seconds
+    if prediction is None or not device.is_asynchronous:
+        return [Phase(recording), Phase(0.0, head), Phase(rebuilding)]
+    # The device waits for the link about as long in either direction.
+    plain, stalled = prediction.plain_seconds, prediction.stalled_seconds / 2
+    return [
+        Phase(recording, stalled, plain[0]),
+        Phase(loss, head, plain[1]),
+        Phase(rebuilding, prediction.replayed_seconds - head + stalled, plain[2]),
+    ]
 
 
 class Timing(NamedTuple):
@@ -52,8 +69,8 @@ class Clock:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        # The host's time in closing the last planned step, and the last step's seconds.
-        self.closing = self.seconds = 0.0
+        # The host's time in closing the last planned step.
+        self.closing = 0.0
         self._times: list[float] = []
         self._marks: list[Any] = []
         self._began_idle = True
@@ -66,7 +83,7 @@ class Clock:
         self._began_idle = self.device.is_idle()
         self._times, self._marks = [time.perf_counter()], [self.device.mark()]
 
-    def split(self, phase: int, *_: Any) -> None:
+    def split(self, phase: int) -> None:
         """That phase begins."""
         if len(self._marks) == phase:
             self._times.append(time.perf_counter())
@@ -82,7 +99,6 @@ class Clock:
         else:
             closing = 0.0 if is_traced else self.closing
             timing = self._latest(_Step(times, marks, self._began_idle, phases, closing, is_traced))
-        self.seconds = timing.seconds
         return timing
 
     def _latest(self, step: _Step) -> Timing:

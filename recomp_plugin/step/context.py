@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-
-from torch import UntypedStorage
 
 from recomp_plugin.planning.shapes import Dims
 from recomp_plugin.planning.step_plan import StepPlan
@@ -27,8 +24,6 @@ class StepContext:
     # Whether it has a tracer, and whether the model is compiled.
     can_trace: bool
     is_compiled: bool
-    # The last step's outputs, which the caller may hold into this one.
-    leftovers: Sequence[weakref.ref[UntypedStorage]]
     # The activations of earlier steps, and of other attached models, that await their backward.
     outstanding_bytes: int
     # Whether it is a learning step whatever the plan cache knows.
@@ -39,5 +34,3 @@ class StepContext:
     # Whether it holds a compilation, which takes memory that later steps will not.
     is_preparing: bool = False
     gradients_at_backward: int = 0
-    # Of its own outputs, what the caller holds when it ends.
-    output_bytes: int = 0

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS
+from recomp_plugin.budget.guard import Guard
 from recomp_plugin.budget.limits import Budget
 from recomp_plugin.budget.statics import Statics
+from recomp_plugin.config import Options
 from recomp_plugin.parallel.notices import Notices
 from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Prediction
@@ -16,19 +18,16 @@ _DRIFT = 2.0
 
 
 def metrics(
-    result: StepResult,
-    peak: int,
-    afterwards: float,
-    ran: Prediction | None,
-    budget: Budget,
-    statics: Statics,
+    result: StepResult, afterwards: float, ran: Prediction | None, guard: Guard, options: Options
 ) -> dict[str, float]:
     """``ran`` is the course that the step took, which for a learning step is not the plan.
 
     ``afterwards`` is the seconds that were spent on it once its backward had ended.
     """
     rest = result.seconds - result.overhead_seconds
-    nan = float("nan")
+    nan, budget, statics, peak = float("nan"), guard.budget, guard.statics, guard.peak
+    if guard.meter.is_blind and ran is not None:
+        peak = budget.predicted(ran, statics) - ran.profile.activation_peak + ran.bare_peak
     values = {
         "peak_mib": peak / MIB,
         "predicted_peak_mib": budget.predicted(ran, statics) / MIB if ran else nan,
@@ -39,6 +38,7 @@ def metrics(
         "overhead_time_pct": 0.0
         if rest <= 0
         else 100 * (result.overhead_seconds + afterwards) / rest,
+        "offloaded_mib": nan if options.offload is None else result.offloaded_bytes / MIB,
         "step_ms": 1e3 * (result.seconds + afterwards),
     }
     return {f"recompute/{name}": value for name, value in values.items() if value == value}
@@ -61,15 +61,6 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
                 f"spans now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. "
                 "They have been planned again; print the plan to see which.",
             )
-
-
-def warn_of_guess(notices: Notices, ran: Prediction) -> None:
-    if ran.profile.excess > ran.limits.margin * ran.profile.activation_peak:
-        notices.warn(
-            "guess",
-            f"A learning step held its logits to stay exact, and passed its limit by "
-            f"{format_bytes(ran.profile.excess)}. Steps like it will not.",
-        )
 
 
 def warn_of_layers(notices: Notices, prediction: Prediction) -> None:

@@ -67,7 +67,7 @@ class Handle:
             controller.notices.warn("one layer", ONE_LAYER)
         self._provisional = inspect_model(controller, layers)
         announce(self._provisional.summary)
-        self._reporter, updates = controller.reporter, controller.updates
+        self._reporter, updates = controller.reporter, controller.guard.updates
         self._reporter.on_step = on_step
         if log is not None:
             self._reporter.on_step = PerUpdate(log, updates.count, is_last).note

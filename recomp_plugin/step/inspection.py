@@ -36,16 +36,16 @@ def inspect_model(controller: Controller, found: Named) -> ProvisionalPlan:
     ]
     sizes = (getattr(module, name, None) for module in modules for name in _HEAD_SIZE_NAMES)
     notes = [] if found else [ONE_LAYER]
-    if not controller.updates.optimizers() and controller.options.memory_budget is not None:
+    if not controller.guard.updates.optimizers() and controller.options.memory_budget is not None:
         notes.append(_NO_OPTIMIZER)
     return ProvisionalPlan(
         controller.options,
         [name or type(module).__name__ for name, module in layers],
         list(dict.fromkeys(type(module).__name__ for _, module in layers)),
-        controller.statics.breakdown(),
-        str(controller.statics.device.torch_device),
-        controller.budget.device_limit,
-        controller.statics.device.margin,
+        controller.guard.statics.breakdown(),
+        str(controller.guard.statics.device.torch_device),
+        controller.guard.budget.device_limit,
+        controller.guard.statics.device.margin,
         max((w.itemsize for _, w in weights if w.is_floating_point()), default=4),
         depths,
         next((size for size in sizes if isinstance(size, int)), None),

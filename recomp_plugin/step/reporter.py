@@ -8,9 +8,9 @@ from recomp_plugin.parallel.notices import announce
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.report.plan import EngineUse, Plan
 from recomp_plugin.report.text import paragraph
+from recomp_plugin.sizes import MIB
 
 PEAK = "recompute/peak_mib"
-_SAMPLED = "recompute/peak_mib is sampled from the allocator, and follows the trace in between."
 
 
 class Reporter:
@@ -19,16 +19,21 @@ class Reporter:
         self.metrics: dict[str, float] = {}
         self.on_step: Callable[[dict[str, float]], None] | None = None
 
-    def show(self, prediction: Prediction, engines: EngineUse) -> None:
+    def show(self, prediction: Prediction, engines: EngineUse, note: str) -> None:
         last = self.plan
         if last is None or last.prediction is not prediction or last.engines != engines:
             plan = self.plan = Plan(prediction, engines)
             if last is None:
-                announce(lambda: f"{plan.summary()}\n{paragraph(_SAMPLED)}")
+                announce(lambda: f"{plan.summary()}\n{paragraph(note)}".rstrip())
 
     def note_change_of_engine(self) -> None:
         if self.plan is not None:
             announce(lambda: "The native engine has been built, and takes over from this step.")
+
+    def note_peak(self, size: int) -> None:
+        """The iteration has gone on after its backward. Hosts that log later see this too."""
+        if self.metrics:
+            self.metrics[PEAK] = max(self.metrics[PEAK], size / MIB)
 
     def log(self, metrics: dict[str, float]) -> None:
         self.metrics = metrics

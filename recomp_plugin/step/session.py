@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
@@ -27,7 +28,7 @@ from recomp_plugin.model.takeover import Takeover
 from recomp_plugin.model.wrapper import Wrapper
 from recomp_plugin.step.context import BATCH, StepContext
 from recomp_plugin.step.controller import Controller
-from recomp_plugin.step.forwards import forget_outstanding
+from recomp_plugin.step.forwards import Forwards, forget_outstanding
 from recomp_plugin.step.step import Step
 from recomp_plugin.tracing.signature import signature_of
 
@@ -38,6 +39,8 @@ class Session:
         self._step: Step | None = None
         self._context: StepContext | None = None
         self._controller = controller
+        # Of a finished step whose backward has kept the graph.
+        self._kept: Forwards | None = None
         self._in_layer = False
         # Whether a scope is open that began with gradients on.
         self._scope_trains = False
@@ -74,6 +77,7 @@ class Session:
         _stop_listening(self._listener)
         if self._step is not None:
             self._step.close()
+        self._note_kept(None)
         self._controller.close()
         forget_outstanding()
         self._wrappers, self._step = [], None
@@ -81,6 +85,14 @@ class Session:
     def __del__(self) -> None:
         if self._step is not None:
             self._step.close()
+        self._note_kept(None)
+
+    def _note_kept(self, forwards: Forwards | None) -> None:
+        if forwards is not None:
+            patches.BACKWARD_ENTRY.hold(forwards)
+        if self._kept is not None:
+            patches.BACKWARD_ENTRY.release(self._kept)
+        self._kept = forwards
 
     @contextmanager
     def scope(self, batch: Any = None) -> Iterator[None]:
@@ -91,12 +103,16 @@ class Session:
             self._scope_trains = torch.is_grad_enabled() and bool(self._wrappers)
             if batch is not None and self._wrappers and not why_not_record():
                 self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
+            elif self._scope_trains and not (depth or (self._step and self._step.is_open)):
+                self._controller.guard.begin_block()
             yield
         except BaseException as error:
             self._abandon_scope(depth, error)
             raise
         finally:
             self._depth, self._scope_trains = depth, trains
+            if not depth:
+                self._controller.guard.end_block()
             if not depth and self._step is not None:
                 self._step.end_forward()
 
@@ -119,11 +135,17 @@ class Session:
         forward, step = wrapper.original, self._step
         if self._opens_step_for_pass():
             step = self._join_step(f"{wrapper.name}, without gradients", args, kwargs)
-        if step is not None and step.takes_passes and self._thread == threading.get_ident():
+        is_running = step is not None and step.forwards.running is not None
+        if is_running and step is not None and self._takes_pass():
             forward = functools.partial(step.run_pass, forward)
         if not any(tape.has_anchors() for tape in open_tapes):
             return forward(*args, **kwargs)
         return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
+
+    def _takes_pass(self) -> bool:
+        is_compiled = self._context is not None and self._context.is_compiled
+        is_own = self._thread == threading.get_ident() and current_pass() == -1
+        return is_own and not is_compiled and not why_not_record()
 
     def _opens_step_for_pass(self) -> bool:
         """A pass without gradients may come first in a scope, as DPO's reference does."""
@@ -157,16 +179,15 @@ class Session:
                 if not step.is_planned:
                     assert self._context is not None
                     step.follow(self._controller.plan_step(self._context, wrapper, signature))
-                step.tape.work.recording_seconds += time.perf_counter() - start
                 takeover = self._takeover if self._takeover and self._takeover.is_active else None
-                output = step.run_layer(wrapper, signature, args, kwargs, takeover)
+                output = step.run_layer(wrapper, signature, args, kwargs, takeover, start)
             else:
                 step.tape.work.recording_seconds += time.perf_counter() - start
                 output = wrapper.original(*args, **kwargs)
             if not model_depth:
                 outputs = step.forwards.hook(output)
                 if not wrapper.is_layer:
-                    self._controller.note_outputs(outputs)
+                    self._controller.guard.note_outputs(outputs)
             return output
         except BaseException as error:
             self._abandon_scope(depth, error)
@@ -186,10 +207,12 @@ class Session:
         if step is None or not step.is_open:
             # A batch that never led to a wrapper may have gone to compiled code.
             missed = step is not None and not step.is_planned and self._entry == BATCH
-            self._context, equipment = self._controller.open_step(
+            if self._kept is not None:
+                self._note_kept(None)
+            self._context, equipment, tracer = self._controller.open_step(
                 entry, signature_of(args, kwargs), self._compiled.applies(missed)
             )
-            step = self._step = Step(self._context.plan, equipment)
+            step = self._step = Step(self._context.plan, equipment, tracer)
         step.begin_forward()
         return step
 
@@ -208,20 +231,26 @@ class Session:
             if (plan := self._compiled.plan_call(setting, wrapper, args, kwargs)) is not None:
                 context.plan = plan
                 step.follow(context.plan, reaches_loss=not self._compiled.is_whole)
-        elif step.calls and (wrapper is None or context.entry != BATCH):
-            step.later_forwards += 1
+        elif step.result.calls and (wrapper is None or context.entry != BATCH):
+            step.course.later_forwards += 1
 
     def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
         step, context = self._step, self._context
+        if self._kept is not None and current_pass() == -1 and self._kept.are_behind(backward):
+            if not backward.keeps_graph:
+                self._note_kept(None)
+            gradients = run()
+            self._controller.note_later_backward()
+            return gradients
         # A layer's own call of autograd.grad is part of its forward.
         if step is None or context is None or not step.is_open or self._in_layer:
             return run()
         # Another thread may be training another model.
         if self._thread != threading.get_ident() and not step.forwards.are_behind(backward):
             return run()
-        controller, all_gradients = self._controller, self._controller.statics.gradients
-        context.gradients_at_backward, passing = controller.passing_bytes(context)
-        arriving = all_gradients - context.gradients_at_backward
+        controller, guard = self._controller, self._controller.guard
+        context.gradients_at_backward, passing = guard.passing_bytes()
+        arriving = guard.statics.gradients - context.gradients_at_backward
         try:
             gradients = step.run_backward(backward, run, passing, arriving)
         except BaseException as error:
@@ -229,10 +258,12 @@ class Session:
             raise
         if step.is_reached and backward.is_last and not self._model_depth:
             try:
-                result = step.finish(controller.passing_bytes(context)[1] if arriving else passing)
+                result = step.finish(guard.passing_bytes()[1] if arriving else passing)
             finally:
                 step.close()
             self._step = None
+            if backward.keeps_graph:
+                self._note_kept(step.forwards)
             if context.is_compiled:
                 context.is_preparing = self._compiled.review()
             self._controller.learn(context, result)

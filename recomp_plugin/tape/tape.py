@@ -115,14 +115,11 @@ class Tape:
         device: Device,
         regathers_weights: bool = False,
         hazards: ObservedHazards | None = None,
-        watcher: Callable[[], None] | None = None,
     ) -> None:
-        """``watcher`` is called after each rebuild in a watched layer."""
         self.device = device
         # Sharding frees gathered weights and fills them again, which is no reason to copy them.
         self.regathers_weights = regathers_weights
         self.hazards = hazards or ObservedHazards()
-        self.watcher = watcher
         self.work = HostWork()
         self.native: NativeTape | None = None
         self.values: dict[int, Value] = {}
@@ -166,7 +163,6 @@ class Tape:
     def close(self) -> None:
         """The step is over. Saved tensors that remain can still be rebuilt."""
         self.end_forward()
-        self.watcher = None
         if self.native is not None:
             self.native.close()
         if self in open_tapes:
@@ -312,8 +308,6 @@ class Tape:
                 retained = self._retain_for(value.layer) if graph_is_retained() else None
                 start = time.perf_counter()
                 rebuild(value, node, retained, self.run)
-                if value.layer.is_watched and self.watcher is not None:
-                    self.watcher()
                 self.work.rebuilding_seconds += time.perf_counter() - start
             assert value.data is not None
             return value.data

@@ -39,12 +39,10 @@ _sequence = itertools.count()
 class LayerRecord:
     """What is left of one call of one layer until its backward. Values compare it by identity."""
 
-    __slots__ = ("has_functions", "is_watched", "name", "saves", "stages")
+    __slots__ = ("has_functions", "name", "saves", "stages")
 
-    def __init__(self, name: str, is_watched: bool = False) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        # Whether the tape's watcher is told of its rebuilds.
-        self.is_watched = is_watched
         # Whether it has run a custom autograd function.
         self.has_functions = False
         # Weak references to what autograd holds in place of dropped tensors.

@@ -64,7 +64,7 @@ class TracedLayer(Recorder):
     def __init__(
         self, notes: Notes, call: TracedCall, program: LayerProgram, chained: bool
     ) -> None:
-        super().__init__(notes.tape, LayerRecord(call.key[0], is_watched=True), program, chained)
+        super().__init__(notes.tape, LayerRecord(call.key[0]), program, chained)
         self._notes = notes
         self._ledger = notes.ledger
         self._call = call
@@ -122,6 +122,7 @@ class TracedLayer(Recorder):
             return self._trace_call(op, args, kwargs, inputs)
         finally:
             self._running = None
+            self._notes.forget_peak()
 
     def _trace_call(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         notes, ledger, call = self._notes, self._ledger, self._call
@@ -143,7 +144,10 @@ class TracedLayer(Recorder):
         blank = not pin and op.fills and covers_storage(args[0])
         unread = written if blank or op.batch_norm else []
         self._copied.clear()
-        versions = [self._read(t) for t in inputs if not any(t is u for u in unread)]
+        with notes.own_work():
+            versions = [self._read(t) for t in inputs if not any(t is u for u in unread)]
+            if not pin and op.draws(args):
+                self.draw_length(generator_for(args, kwargs), op, args, kwargs)
 
         def run() -> Any:
             return self.__torch_dispatch__(op.func, (), args, kwargs)
@@ -151,8 +155,6 @@ class TracedLayer(Recorder):
         key = (op, *((t.dtype, *t.shape, *t.stride()) for t in inputs if not pin))
         repeats, is_tried = notes.repeats, (notes.is_real or op.is_function) and not pin
         self._unrepeatable = repeats.known_reason(op, args, key) if is_tried else ""
-        if not pin and op.draws(args):  # Its trial is no workspace of the call.
-            self.draw_length(generator_for(args, kwargs), op, args, kwargs)
         result, scratch = notes.call(op, args, kwargs, inputs, run)
         if op.is_pure and notes.is_real:
             self._check_unwritten(op, inputs)
@@ -164,7 +166,7 @@ class TracedLayer(Recorder):
         if self._copied and not (pin or is_worth_copying(self._copied, result)):
             pin = TOO_LARGE
         self._copied.clear()
-        if op.is_pure:
+        if op.is_pure and not notes.is_counted:
             size, now = repeats.scratch_bytes.get(key, 0), ledger.time
             scratch.append(ledger.allocate(size, Origin.STEP, now, now + 0.25))
         for entry in notes.entries(written):
@@ -248,7 +250,7 @@ class TracedLayer(Recorder):
     def _try_again(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
         repeats = self._notes.repeats
         if not repeats.races(op, args, kwargs):
-            return repeats.try_kernel(op, args, kwargs, result, key)
+            return repeats.try_kernel(op, args, kwargs, result, key, self._notes.is_counted)
         recipe = self._recipe_of(tensors_in(result))
         if recipe is None or recipe.random is None:
             return ""
@@ -350,7 +352,8 @@ class TracedLayer(Recorder):
     def pack(self, tensor: Tensor) -> Any:
         with unrecorded():
             # What a custom function was given has been entered already.
-            entry = self._verify(tensor, is_own=self.function_depth > 0)
+            with self._notes.own_work():
+                entry = self._verify(tensor, is_own=self.function_depth > 0)
             if self._checkpoint is None:
                 packed = super().pack(tensor)
             else:

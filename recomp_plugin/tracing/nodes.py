@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -31,31 +31,32 @@ _MODE_SENSITIVE = re.compile(
     r"(Prod|Cumprod|Cummax|Cummin|Trace|MaskedSelect|Linalg(?!VectorNorm)\w*|Ormqr)Backward\d"
     r"|(MaskedFill|IndexFill|Max|Min)Backward1|(Median|Nanmedian)Backward0"
 )
-# Below this, growth of the heap is the interpreter's and not a tensor's.
-_NOISE = 1 << 14
 
 
-def is_mode_sensitive(node: Any) -> bool:
+def _is_mode_sensitive(node: Any) -> bool:
     return bool(_MODE_SENSITIVE.fullmatch(node.name()))
 
 
-def note_arrival(meter: Meter, node: Any, gradients: Any) -> None:
+def _note_arrival(meter: Meter, node: Any, gradients: Any) -> None:
     """A leaf's first gradient becomes its buffer, which is no activation."""
     if gradients[0] is not None and node.variable.grad is None:
         meter.beside += _bytes(gradients[0])
 
 
 class NodeWatch:
-    def __init__(self, mode: Mode, ledger: Ledger, meter: Meter | None) -> None:
+    def __init__(
+        self, mode: Mode, ledger: Ledger, meter: Meter | None, read: Callable[[], int]
+    ) -> None:
+        """``read`` enters a reading of ``meter`` in the trace."""
         self.active = False
         # Sequence numbers of the nodes that traced code made, and when such code last ended.
         self.traced: list[range] = []
         self.gap_start = 0.0
         # Bytes that untraced code, such as a loss outside the model, turned out to have saved.
         self.found_late = 0
-        self._mode = mode
+        self._mode, self._read = mode, read
         self._ledger = ledger
-        self._meter = meter if meter is not None and meter.device.counts_allocations else None
+        self._meter = meter if meter is not None and not meter.is_blind else None
         self._first_node = next_node_number()
         # Whether untraced code made the running node; and whether before the step began.
         self._outside = self._is_older = False
@@ -78,7 +79,7 @@ class NodeWatch:
             if hasattr(node, "variable"):
                 hooks.append(node.register_hook(partial(self._accumulated, node)))
                 if self._meter is not None:
-                    hooks.append(node.register_prehook(partial(note_arrival, self._meter, node)))
+                    hooks.append(node.register_prehook(partial(_note_arrival, self._meter, node)))
             else:
                 hooks.append(node.register_prehook(partial(self._enter, node)))
                 hooks.append(node.register_hook(partial(self._exit, node)))
@@ -97,7 +98,7 @@ class NodeWatch:
 
     def note_level(self) -> None:
         if self.active and self._outside and self._meter is not None:
-            self._level = self._meter.read()
+            self._level = self._read()
 
     def note_uses(self) -> None:
         """Call before an operator: the node may have done with what it read."""
@@ -109,8 +110,8 @@ class NodeWatch:
         """Enter what a node that untraced code made turns out to have saved."""
         ledger = self._ledger
         if self._outside and self._meter is not None:
-            growth = self._meter.read() - self._level
-            self._rebuilt += growth * (growth >= _NOISE)
+            growth = self._read() - self._level
+            self._rebuilt += max(0, growth)
         for tensor in tensors if self._outside else ():
             if ledger.find(tensor) is None and not (
                 self.unpacked and storage_of(tensor) in self.unpacked
@@ -120,7 +121,7 @@ class NodeWatch:
                 if entry is None or entry.buffer.origin is not origin:
                     continue
                 buffer = entry.buffer
-                if _NOISE <= buffer.size <= self._rebuilt + _NOISE // 2:
+                if 0 < buffer.size <= self._rebuilt:
                     self._rebuilt -= buffer.size
                     buffer.origin, buffer.born = Origin.STEP, ledger.before_next
                 elif not self._is_older:
@@ -140,7 +141,7 @@ class NodeWatch:
             index = ledger.allocate(size, Origin.LOSS, time, time + 0.25, shape)
             ledger.trace.buffers[index].loss_heads = ways
             ledger.trace.loss_heads |= {LossHead.BLOCKS}
-        if not is_mode_sensitive(node):
+        if not _is_mode_sensitive(node):
             self._mode.start()
 
     def _receive(self, node: Any, gradients: Any) -> None:

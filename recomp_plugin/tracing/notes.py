@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from recomp_plugin._torch.tensors import Deferred, base_of, is_weight, tensors_in
-from recomp_plugin.devices import Device
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
 from recomp_plugin.tape.operators import Operator
@@ -20,14 +20,6 @@ from recomp_plugin.tracing.ledger import Entry, Ledger
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.repeats import Repeats
 from recomp_plugin.tracing.timings import Timings
-
-_SMALL = 1 << 15
-
-
-def is_worth_reading(device: Device, outputs: list[Tensor], workspace: int) -> bool:
-    """Reading a heap walks all of its free blocks, and a small call is lost in its noise."""
-    size = workspace + sum(tensor.nbytes for tensor in outputs if is_plain(tensor))
-    return device.counts_only_tensors or (device.counts_allocations and size >= _SMALL)
 
 
 class Notes:
@@ -48,7 +40,10 @@ class Notes:
         # How long the last call took, without the notes on it.
         self.call_seconds = 0.0
         self.nodes = nodes
-        self._meter = meter
+        self._meter = None if meter is None or meter.is_blind else meter
+        self.is_counted = self._meter is not None
+        # The most that activations have been since the trace's last reading.
+        self._peak = 0
         self._collective: int | None = None
 
     def needs_python(self, reason: str) -> None:
@@ -72,14 +67,53 @@ class Notes:
                 return ledger.entry(tensor, Origin.STEP, ledger.before_next)
         return ledger.entry(tensor, Origin.INPUT)
 
-    def read_allocator(self, workspace: int = 0) -> int:
+    def read_allocator(self) -> int:
         """Enter a reading in the trace, and return the activations."""
-        meter = self._meter
-        if meter is None or not meter.device.counts_allocations:
+        if self._meter is None:
             return 0
-        level = meter.read(workspace)
-        self.trace.readings.append((self.ledger.time, level, meter.recent_peak))
+        level = self._read(self._meter)
+        self.trace.readings.append((self.ledger.time, level, self._peak))
+        self._peak = 0
         return level
+
+    def _read(self, meter: Meter) -> int:
+        level = meter.read()
+        self._peak = max(self._peak, meter.recent_peak)
+        return level
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Fingerprints and trials take memory that planned steps will not."""
+        if self._meter is not None:
+            self._read(self._meter)
+        yield
+        self.forget_peak()
+
+    def forget_peak(self) -> None:
+        """Since the last reading there has been nothing but the tracer's own work."""
+        if self._meter is not None:
+            self._meter.read()
+
+    def measure(self, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> tuple[Any, int]:
+        """A call's result, and the bytes that it allocated and freed again."""
+        meter = self._meter
+        if meter is None:
+            result = run()
+            is_dense = all(map(is_plain, tensors_in((args, result))))
+            return result, self.tape.device.temporary_bytes(func, args, result) if is_dense else 0
+        self._read(meter)
+        if meter.device.marks_trials() and func.name().startswith("aten::convolution"):
+            # cuDNN's search takes what is free, and backs off when memory is short.
+            try:
+                meter.skips_peaks = True
+                result = run()
+                meter.read()
+            finally:
+                meter.skips_peaks = False
+            return result, sum(tensor.nbytes for tensor in tensors_in((args, kwargs, result)))
+        result = run()
+        level = self._read(meter)
+        return result, meter.recent_peak - level + meter.counter.doubt
 
     def write(self, tensor: Tensor, pin: str = "") -> None:
         """``tensor`` is about to be written by something that no recorder is watching."""
@@ -112,16 +146,18 @@ class Notes:
     ) -> tuple[Any, list[int]]:
         """Run an operator and enter its outputs and FLOPs. Return its result and its workspace."""
         ledger, device = self.ledger, self.tape.device
-        before, start = device.before_operator(), time.perf_counter()
-        result = run()
-        self.call_seconds = time.perf_counter() - start
-        outputs = tensors_in(result)
+
+        def timed() -> Any:
+            start = time.perf_counter()
+            result = run()
+            self.call_seconds = time.perf_counter() - start
+            return result
+
+        result, workspace = self.measure(op.func, args, kwargs, timed)
+        outputs, now = tensors_in(result), ledger.tick()
         dense = all(map(is_plain, (*inputs, *outputs)))
-        terms = device.workspace(before, op.func, args, kwargs, result) if dense else []
-        now = ledger.tick()
         self.outputs(inputs, outputs, now)
-        if self.is_real and is_worth_reading(device, outputs, sum(terms)):
-            self.read_allocator()
+        self.read_allocator()
         if op.collective:
             self.end_collective(now)
             size = sum(tensor.nbytes for tensor in outputs)
@@ -131,7 +167,7 @@ class Notes:
         self.trace.flops.append(flops)
         if self.is_real and device.is_asynchronous:
             self.timings.note_call(cost, None, op, inputs + outputs, flops)
-        return result, [ledger.allocate(size, Origin.STEP, now, now + 0.25) for size in terms]
+        return result, [ledger.allocate(workspace, Origin.STEP, now, now + 0.25)] if dense else []
 
     def note_side_stream(self, tensors: list[Tensor]) -> None:
         self.tape.note_side_stream(tensors)

@@ -54,7 +54,7 @@ class Repeats:
         self._device, self._hazards = tape.device, tape.hazards
         self._tried: set[Hashable] = set()
         self._digest: int | None = None
-        # What each pure foreign call was seen to take beside its results.
+        # What each pure foreign call takes beside its results, where no allocator is counted.
         self.scratch_bytes: dict[Hashable, int] = {}
 
     def watch_generator(self, may_have_drawn: bool) -> None:
@@ -69,25 +69,29 @@ class Repeats:
             return _DIFFERED
         return self._device.why_unrepeatable(bool(args[6])) if op.convolves else ""
 
-    def try_kernel(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
+    def try_kernel(
+        self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable, is_counted: bool
+    ) -> str:
         """Run a matmul or convolution once more, for each shape: libraries choose their kernels."""
         if not (op.kind is Kind.MATMUL or op.is_pure) or op.writes or key in self._tried:
             return ""
         self._tried.add(key)
         if op.is_pure:
-            return self._try_pure(op, args, kwargs, result, key)
+            return self._try_pure(op, args, kwargs, result, key, is_counted)
         is_comparable = op.defines(0, tensors_in(result)[0])
         if not is_comparable or _have_equal_bits(result, op.call(*args, **kwargs)):
             return ""
         self._hazards.unrepeatable_calls.add(key)
         return _DIFFERED
 
-    def _try_pure(self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable) -> str:
+    def _try_pure(
+        self, op: Operator, args: Any, kwargs: Any, result: Any, key: Hashable, is_counted: bool
+    ) -> str:
         if op.draws(args):  # Only a replay knows where its generator was.
             return ""
         generator = None if under_fake_tensors() else self._device.generator()
         scratch = Scratch(self._device)
-        is_modelled = not self._device.is_asynchronous and all(t.is_cpu for t in tensors_in(args))
+        is_modelled = not is_counted and all(t.is_cpu for t in tensors_in(args))
         random = None if generator is None else random_state(generator)
         layer = current.layer
         try:

@@ -1,4 +1,4 @@
-"""What a pure foreign call allocates and frees again on a CPU, whose allocator keeps no peak."""
+"""What a pure foreign call allocates and frees again where no allocator is counted."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ class Scratch(Mode):
                 self._alive[key] = weakref.ref(storage, partial(self._free, key, size))
                 self.level += size
         is_dense = all(map(is_plain, (*inputs, *outputs)))
-        terms = self._device.workspace(None, func, args, kwargs, result) if is_dense else []
-        self.peak = max(self.peak, self.level + sum(terms))
+        passing = self._device.temporary_bytes(func, args, result) if is_dense else 0
+        self.peak = max(self.peak, self.level + passing)
         return result
 
     def _free(self, key: int, size: int, _: object) -> None:

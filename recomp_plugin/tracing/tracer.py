@@ -35,11 +35,8 @@ from recomp_plugin.tracing.layer import TracedLayer
 from recomp_plugin.tracing.ledger import Ledger
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.notes import Notes
-from recomp_plugin.tracing.peak_watch import GapWatch
 from recomp_plugin.tracing.signature import Signature
 
-# Below this, growth between forward and backward is the interpreter's and not a tensor's.
-_GAP_NOISE = 1 << 18
 _SELECTS = ("index", "masked_select", "nonzero")
 
 
@@ -50,12 +47,10 @@ class Tracer(Mode):
         self.tape = tape
         self.trace = Trace()
         self.ledger = Ledger(self.trace, tape.device, static)
-        self.nodes = NodeWatch(self, self.ledger, meter)
+        self.nodes = NodeWatch(self, self.ledger, meter, lambda: self.notes.read_allocator())
         self.notes = Notes(tape, self.ledger, self.nodes, meter)
         self._is_real = meter is not None
         self._gap: tuple[float, int] | None = None
-        self._meter = meter
-        self._between = GapWatch(tape.device, self.notes.read_allocator)
         tape.run = self.notes.timed_replay
 
     @property
@@ -66,7 +61,7 @@ class Tracer(Mode):
     def begin_forward(self) -> None:
         """Begin a stretch of forward code. Between two stretches only the allocator is read."""
         patches.COMPOSITE_OVERRIDES.hold(self)
-        self._close_gap()
+        self.close_gap()
         # Open-ended for now, since backward may run inside the stretch.
         self.nodes.traced.append(range(next_node_number(), sys.maxsize))
         self.start()
@@ -77,12 +72,6 @@ class Tracer(Mode):
             self.nodes.traced[-1] = range(self.nodes.traced[-1].start, next_node_number())
         self.nodes.gap_start = self.ledger.tick()
         self._gap = self.nodes.gap_start, self._level()
-        if self._is_real:
-            self._between.begin()
-
-    def note_pass(self, signature: Signature) -> None:
-        """A forward without gradients is about to run."""
-        self.trace.passes.append(self.ledger.allocate(signature.size, Origin.PLAN, NEVER, NEVER))
 
     def offer_checkpoint(self, kind: type, output: Any) -> bool:
         """The layer that has just returned ``output`` may be checkpointed. Is that its leanest?"""
@@ -102,11 +91,9 @@ class Tracer(Mode):
 
     def _level(self) -> int:
         """Activations, had nothing that the ledger knows of been freed."""
-        is_read = self._is_real and self.tape.device.counts_allocations
-        return self.notes.read_allocator() + self.ledger.freed if is_read else 0
+        return self.notes.read_allocator() + self.ledger.freed if self.notes.is_counted else 0
 
-    def _close_gap(self) -> None:
-        self._between.end()
+    def close_gap(self) -> None:
         if self._gap is not None:
             (born, before), self._gap = self._gap, None
             growth = max(0, self._level() - before)
@@ -130,7 +117,7 @@ class Tracer(Mode):
 
     @contextmanager
     def backward(self, backward: BackwardPass) -> Iterator[None]:
-        self._close_gap()
+        self.close_gap()
         self.trace.backward_start = self.ledger.tick()
         self.trace.retains_graph = backward.keeps_graph
         if backward.keeps_graph:
@@ -145,16 +132,17 @@ class Tracer(Mode):
         trace.end, trace.has_side_streams = self.ledger.tick(), self.tape.hazards.has_side_streams
         self.notes.end_collective(trace.end)
         self.notes.read_allocator()
-        if self._meter is not None and self._meter.is_disturbed():
-            trace.readings.clear()
         for born, died in stretches(trace) if self._is_real else ():
             trace.unexplained.append(self.ledger.allocate(0, Origin.STEP, born, died))
+        trace.rest = self.ledger.allocate(
+            0, Origin.STEP, trace.backward_start - 0.2, trace.backward_start - 0.1
+        )
         # Growth in a gap that backward did not account for is held by the caller's variables.
         explained = self.nodes.found_late
         for index in reversed(trace.gaps):
             buffer = trace.buffers[index]
             rest, explained = buffer.size - explained, max(0, explained - buffer.size)
-            buffer.size = rest if self.nodes.found_late >= 1024 and rest > _GAP_NOISE else 0
+            buffer.size = max(0, rest) if self.nodes.found_late >= 1024 else 0
         self.close()
         # On fake tensors no kernel ran, so spans are priced in FLOPs.
         trace.seconds = [0.0] * len(trace.flops)
@@ -166,7 +154,6 @@ class Tracer(Mode):
 
     def close(self) -> None:
         self.stop()
-        self._between.end()
         self.ledger.close()
         self.tape.run = Recipe.run
         patches.COMPOSITE_OVERRIDES.release(self)

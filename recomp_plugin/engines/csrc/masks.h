@@ -4,7 +4,7 @@
 #include <ATen/ops/add.h>
 #include <ATen/ops/arange.h>
 
-#include "memory.h"
+#include "storage.h"
 
 namespace recomp {
 

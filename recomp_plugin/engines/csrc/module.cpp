@@ -68,7 +68,7 @@ PYBIND11_MODULE(recomp_native, module) {
       .def(py::init<const std::vector<std::string>&, const std::vector<Encoded>&, Encoded>());
 
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
-      .def(py::init<at::Device, py::object, bool>())
+      .def(py::init<at::Device, bool>())
       .def("keep_off_path",
            [](Tape& tape, const std::string& identity) {
              tape.unrepeatable.insert(number_of(identity));
@@ -94,7 +94,7 @@ PYBIND11_MODULE(recomp_native, module) {
       });
 
   py::class_<Recorder>(module, "Recorder", py::module_local())
-      .def(py::init<std::shared_ptr<Tape>, std::shared_ptr<Program>, std::string, bool, bool,
+      .def(py::init<std::shared_ptr<Tape>, std::shared_ptr<Program>, std::string, bool,
                     py::object>())
       .def("start", &Recorder::begin)
       .def("stop", torch::wrap_pybind_function([](Recorder& recorder) { return recorder.end(); }))

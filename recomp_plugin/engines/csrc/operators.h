@@ -8,8 +8,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "memory.h"
 #include "python.h"
+#include "storage.h"
 
 namespace recomp {
 

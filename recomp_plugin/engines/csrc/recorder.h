@@ -31,9 +31,9 @@ class Recorder : public Observer {
  public:
   // `on_write` is told of each storage that is about to be written, unless it is None.
   Recorder(std::shared_ptr<Tape> tape, std::shared_ptr<const Program> program, std::string name,
-           bool chained, bool is_watched, py::object on_write)
+           bool chained, py::object on_write)
       : tape_(std::move(tape)),
-        layer_(std::make_shared<Layer>(Layer{std::move(name), is_watched, {}, {}})),
+        layer_(std::make_shared<Layer>(Layer{std::move(name), {}, {}})),
         cursor_(std::move(program)),
         capture_(*tape_, layer_, chained),
         on_write_(std::move(on_write)) {}

@@ -37,9 +37,7 @@ class Stopwatch {
 
 class Tape : public std::enable_shared_from_this<Tape> {
  public:
-  // `watcher` is called after each rebuild in a watched layer.
-  Tape(at::Device own, py::object watcher, bool may_offload)
-      : device(own), offloads(may_offload), watcher_(std::move(watcher)) {}
+  Tape(at::Device own, bool may_offload) : device(own), offloads(may_offload) {}
 
   const at::Device device;
   // Whether every save goes through the hooks, and is listed here with every anchor.
@@ -254,7 +252,6 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   // The step is over. Saved tensors that remain can still be rebuilt.
   void close() {
-    watcher_ = py::none();
     is_known_ = agree_ = draw_length_ = borrowed.is_weight = py::object();
     sources_.clear();
   }
@@ -268,7 +265,6 @@ class Tape : public std::enable_shared_from_this<Tape> {
     if (is_retained) retain_for(value->layer);
     Stopwatch stopwatch(rebuilding_seconds);
     rebuild(value, node, is_retained ? &retained_ : nullptr);
-    if (value->layer->is_watched && !watcher_.is_none()) py::object{watcher_}();
     return value->data;
   }
 
@@ -323,7 +319,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
     if (std::exchange(retained_layer_, layer) != layer) clear_retained(retained_);
   }
 
-  py::object watcher_, is_known_, agree_, draw_length_;
+  py::object is_known_, agree_, draw_length_;
   std::unordered_map<size_t, int64_t> draw_lengths_;
   std::unordered_map<const Operator*, bool> known_;
   std::recursive_mutex rebuilding_;

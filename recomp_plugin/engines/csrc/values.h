@@ -21,7 +21,6 @@ struct Schedule;
 // What is left of one call of one layer until its backward.
 struct Layer {
   std::string name;
-  bool is_watched = false;
   std::vector<std::weak_ptr<Saved>> saves;
   // What remains of its rebuild program.
   std::shared_ptr<Schedule> schedule;

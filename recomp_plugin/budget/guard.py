@@ -1,0 +1,280 @@
+"""Hold whole iterations to their limits: measure each, explain what it took, and plan for that.
+
+Invariant: every moment from ``attach`` on falls in one measured stretch: a step, an update, or the
+time between those. One that exceeds a budget is warned of or refused.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from operator import methodcaller
+from typing import Any
+
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
+
+from recomp_plugin._torch.tensors import Deferred
+from recomp_plugin.budget.counting import Counting
+from recomp_plugin.budget.headroom import Headroom
+from recomp_plugin.budget.limits import ACTIVATION, DEVICE, MEMORY, Budget
+from recomp_plugin.budget.statics import Statics
+from recomp_plugin.budget.surprises import Surprise, Surprises
+from recomp_plugin.budget.updates import Updates
+from recomp_plugin.budget.watch import StepWatch, Usage
+from recomp_plugin.config import Options
+from recomp_plugin.devices.meter import Peak
+from recomp_plugin.errors import BudgetError
+from recomp_plugin.parallel.notices import Notices
+from recomp_plugin.parallel.parallelism import Parallelism
+from recomp_plugin.planning.cache import PlanCache
+from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.planning.shapes import Dims
+from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.sizes import format_bytes
+from recomp_plugin.tape.storage import storage_of
+
+_AGAIN = "If that happens again, BudgetError will be raised."
+_TIGHTENED = (
+    "it held more than the steps that it was planned from. The plan has been tightened, and if "
+    "none fits such a step, BudgetError will be raised."
+)
+_ONLY_FIRST = "it was being traced or compiled, and later steps like it will not be."
+_NO_PLAN = f"no plan changes what runs there. {_AGAIN}"
+
+
+@dataclass
+class Finished:
+    """A step, as far as its memory goes."""
+
+    form: Hashable
+    dims: Dims
+    input_bytes: int
+    # The course that it was predicted, or traced, to take.
+    ran: Prediction
+    was_traced: bool
+    # Whether it had no plan, and so took the least that it could.
+    is_learning: bool
+    has_compiled: bool
+
+
+class Guard:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        list_optimizers: Callable[[], Sequence[Optimizer]],
+        parallel: Parallelism,
+        plans: PlanCache,
+        notices: Notices,
+    ) -> None:
+        self._model, self._options, self._parallel = model, options, parallel
+        self._notices = notices
+        self.updates = Updates(model, list_optimizers, self._before_update, self._after_update)
+        self.statics = Statics(model, self.updates.optimizers(), parallel)
+        self.counting = Counting(options, notices)
+        self.meter = self.counting.meter_for(self.statics)
+        self.headroom = Headroom(notices)
+        self.budget = Budget(options, self.statics, self.headroom, self.meter)
+        self.surprises = Surprises(plans)
+        # The most that was allocated since the last update, or the last step if that came later.
+        self.peak = 0
+        self.on_update: Callable[[int], None] | None = None
+        self._between = 0
+        # The outputs of the last step, and of the one that is running.
+        self._leftovers: list[weakref.ref[UntypedStorage]] = []
+        self._outputs = self._leftovers
+        # The level when a ``step()`` block began, and how much of it would pass.
+        self._block: tuple[int, int] | None = None
+        # Budgets that have been exceeded outside the steps; and one that has been so again.
+        self._exceeded_outside: set[str] = set()
+        self._refused_outside: str | None = None
+        self._overruns = 0
+        # Of the last step, until it has been judged.
+        self.watch: StepWatch | None = None
+
+    @property
+    def _is_in_step(self) -> bool:
+        return self.watch is not None and self.watch.is_open
+
+    def close(self) -> None:
+        self.updates.remove()
+        self._measure_between("Work after the last step")
+        self.meter.counter.close()
+
+    def take_census(self) -> None:
+        self.statics = Statics(self._model, self.updates.optimizers(), self._parallel)
+        if self.statics.device is not self.meter.device or self.counting.has_news:
+            self.meter.counter.close()
+            self.meter = self.counting.meter_for(self.statics)
+            self.budget.measure_device(self.statics, self.meter)
+        else:
+            self.meter.counter.adopt(self.statics.addresses())
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        """The caller may hold these through the next step's forward."""
+        self._outputs = [weakref.ref(s) for s in map(_memory_of, outputs) if s is not None]
+
+    def passing_bytes(self) -> tuple[int, int]:
+        """The gradients now; and those with what is left of the last step's outputs."""
+        gradients = self.statics.gradients_present()
+        return gradients, gradients + _bytes_alive(self._leftovers)
+
+    # Measure.
+
+    def begin_block(self) -> None:
+        """What a ``step()`` block runs before the model is part of the step."""
+        if ACTIVATION in self.budget.sizes:
+            self._measure_between("Work between two steps")
+            self._leftovers = self._outputs
+            self._block = self.meter.level, self.passing_bytes()[1]
+
+    def end_block(self) -> None:
+        self._block = None
+
+    def begin_step(self, outstanding: int) -> MemoryLimits:
+        """``outstanding`` is the activations that are held for other steps' backward."""
+        statics, meter, budget = self.statics, self.meter, self.budget
+        top = self._measure_between("Work between two steps")
+        self.peak, self._between, self._leftovers = self._between, 0, self._outputs
+        (gradients, passing), held = self.passing_bytes(), 0
+        if self._block is not None:
+            (level, was_passing), self._block = self._block, None
+            held = max(0, meter.level - passing - (level - was_passing))
+            self._check_outside(ACTIVATION, top - level, "A step's work before the model")
+        known = statics.weights + statics.optimizer_present + statics.communication_present()
+        meter.allow_for(known + passing)
+        meter.start_step(passing)
+        self.watch = StepWatch(meter, statics.communication)
+        budget.begin_step(statics, meter, meter.level - known - passing, held)
+        budget.holds_gradients |= gradients > 0
+        # Rounded, so that a retained loss does not make every limit a new one.
+        leftovers, stale = (passing - gradients) >> 12 << 12, self.updates.gradients_are_stale
+        return budget.limits(statics, not gradients, leftovers, stale, outstanding)
+
+    def end_step(self) -> Usage:
+        assert self.watch is not None
+        usage, self.watch = self.watch.usage(), None
+        self.peak = max(self.peak, usage.peak.total)
+        self.meter.skips_peaks = self.meter.device.marks_trials()
+        return usage
+
+    def lasting_bytes(self, usage: Usage, ran: Prediction) -> int:
+        """What a traced step has left behind that no operator made, such as a library's buffer."""
+        known = max(ran.profile.at(ran.planner.trace.end), _bytes_alive(self._outputs))
+        return max(0, usage.left - known - self.statics.communication_after_backward())
+
+    def _measure_between(self, what: str) -> int:
+        before, top = self.meter.level, self.meter.take().total
+        if self.watch is not None:  # No backward has ended that step.
+            before, top, self.watch = 0, max(top, self.watch.usage().peak.total), None
+        if not self.statics.may_shrink:
+            self._between = max(self._between, top)
+            if top > before:
+                self._check_outside(MEMORY, top, what)
+        return top
+
+    def _before_update(self) -> None:
+        if not self._is_in_step:
+            self._measure_between("Work after backward")
+
+    def _after_update(self) -> None:
+        if self._is_in_step:  # It counts as the step's own.
+            return
+        top, self._between = max(self._between, update := self.meter.take().total), 0
+        if self.on_update is not None:
+            self.on_update(top)
+        if update > self.budget.sizes.get(MEMORY, math.inf):
+            self.budget.note_update(update - self.meter.level)
+            self._check_outside(MEMORY, update, "The optimizer's step")
+
+    # Explain.
+
+    def _check_outside(self, option: str, peak: int, what: str) -> None:
+        self.budget.note_floor(option, peak)
+        if peak > self.budget.sizes.get(option, math.inf):
+            if option in self._exceeded_outside and self._options.rules.recomputes:
+                self._refused_outside = option
+            else:
+                self._exceeded_outside.add(option)
+                self._warn(what, option, peak, _NO_PLAN)
+
+    def refusal_outside(self, ran: Prediction) -> BudgetError | None:
+        option, self._refused_outside = self._refused_outside, None
+        return None if option is None else self.budget.refuse_outside(option, ran, self.statics)
+
+    def review(self, step: Finished, usage: Usage) -> BudgetError | None:
+        """Call for a step that has not been refused for its prediction."""
+        ran, peak = step.ran, usage.peak
+        if (over := self.budget.overrun(peak)) is None or not self._options.rules.recomputes:
+            return None
+        option, measured, limit = over
+        room: float = math.inf
+        if self.budget.overrun(usage.layers) is None:
+            room = max(usage.head.activations, ran.bare_peak + measured - limit) - ran.kept_bytes
+        if step.is_learning or step.has_compiled:
+            if option != DEVICE:
+                self._warn(
+                    "A step that was learnt or compiled", option, measured, "later ones need less."
+                )
+            return None
+        reached = max(peak.activations, ran.bare_peak + measured - limit)
+        surprise = Surprise(step.form, step.dims, step.input_bytes, ran, reached, room)
+        return self._take_in(surprise, step, peak)
+
+    def review_later_backward(self, step: Finished) -> BudgetError | None:
+        """A backward has run through the graph that ``step`` kept."""
+        total, activations = self.meter.take()
+        peak = Peak(total, activations - self.statics.communication)
+        self.peak, room = max(self.peak, total), peak.activations - step.ran.kept_bytes
+        fields = step.form, step.dims, step.input_bytes, step.ran, peak.activations
+        surprise = Surprise(*fields, room, is_traceable=False)
+        if step.is_learning:
+            self.budget.note_least(peak)
+        if self.budget.overrun(peak) is not None and self._options.rules.recomputes:
+            return self._take_in(surprise, step, peak)
+        self.surprises.add(surprise)
+        return None
+
+    # Plan.
+
+    def _take_in(self, surprise: Surprise, step: Finished, peak: Peak) -> BudgetError | None:
+        over = self.budget.overrun(peak)
+        assert over is not None
+        may_refuse = over[0] != DEVICE and (step.is_learning or bool(self.surprises))
+        is_refused = may_refuse and (step.is_learning or not self._can_fit(surprise))
+        self.surprises.add(surprise, step.was_traced and surprise.is_traceable)
+        if is_refused:
+            return self.budget.refuse_measured(over[0], peak, step.ran, self.statics)
+        if over[0] != DEVICE:
+            self._warn("A step", over[0], over[1], _TIGHTENED)
+        return None
+
+    def _can_fit(self, surprise: Surprise) -> bool:
+        """Whether a plan that is not in force already may fit such a step."""
+        ran = surprise.ran
+        if math.isinf(self.surprises.room(surprise.dims, surprise.input_bytes)):
+            return False
+        if math.isinf(surprise.room):
+            return True
+        costs = ran.planner.trace.with_rest(ran.costs, math.ceil(surprise.room))
+        return ran.planner.decide(costs, ran.limits, quickly=True).fits
+
+    def _warn(self, what: str, option: str, peak: int, outlook: str) -> None:
+        self._overruns += 1
+        self._notices.warn(
+            f"overrun {self._overruns}",
+            f"{what} peaked at {format_bytes(peak)}, past the {option} of "
+            f"{format_bytes(self.budget.sizes[option])}: {outlook}",
+        )
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    return tensor.cell if isinstance(tensor, Deferred) else storage_of(tensor)
+
+
+def _bytes_alive(storages: Sequence[weakref.ref[UntypedStorage]]) -> int:
+    alive = set(map(weakref.ref.__call__, storages)) - {None}
+    return sum(map(methodcaller("nbytes"), alive))

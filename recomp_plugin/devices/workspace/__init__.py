@@ -1,1 +1,0 @@
-"""The CPU's kernels allocate inside a call. This models how much, without a profiler."""
