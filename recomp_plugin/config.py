@@ -82,7 +82,7 @@ class Options:
                 raise ConfigError(f"Unknown option {key!r}. The options are: {_list(accepted)}.")
         return cls(**keywords)
 
-    @property
+    @cached_property
     def has_budget(self) -> bool:
         return self.memory_budget is not None or self.activation_budget is not None
 
@@ -96,7 +96,7 @@ class Options:
         """Whether the native engine is wanted. A policy that drops nothing records nothing."""
         return self.engine != PYTHON and self.rules.recomputes
 
-    @property
+    @cached_property
     def offloads(self) -> bool:
         return self.offload is not None and self.rules.recomputes
 

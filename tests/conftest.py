@@ -1,4 +1,4 @@
-"""One thread for each worker, one build of the native engine, and the ``engine`` fixture."""
+"""One thread for each worker, one build, fixed prices, and the ``engine`` fixture."""
 
 import os
 
@@ -8,6 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import engines
 import pytest
 from marks import slow
+from prices import fix_prices
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +18,12 @@ def native_engine_is_built():
 
     for built in [build.ENGINE.start(), build.COUNTER.start()]:
         built.result()
+
+
+@pytest.fixture(autouse=True)
+def prices_are_fixed(request, monkeypatch):
+    if request.node.get_closest_marker("cuda") is None:
+        fix_prices(monkeypatch.setattr)
 
 
 @pytest.fixture(params=["native", *slow("python")])

@@ -98,7 +98,7 @@ def scripts(wheel, tmp_path_factory):
 
 def test_wheel_holds_every_source_file_and_nothing_else(wheel):
     expected = {"recomp_plugin/py.typed": ROOT / "recomp_plugin/py.typed"}
-    sources = ROOT.glob("recomp_plugin/engines/csrc/*")
+    sources = ROOT.glob("recomp_plugin/*/csrc/*")
     for file in (*sources, *ROOT.glob("recomp_plugin/**/*.py"), *ROOT.glob("hydra_plugins/*.py")):
         expected[file.relative_to(ROOT).as_posix()] = file
     for file in (ROOT / "train.py", *ROOT.glob("conf/**/*.yaml")):

@@ -25,3 +25,8 @@ def is_joined(ddp: DistributedDataParallel) -> bool:
 def is_in_forward(ddp: DistributedDataParallel) -> bool:
     """Lightning runs a whole ``training_step`` there, with any backward passes of its own."""
     return DistributedDataParallel._get_active_ddp_module() is ddp
+
+
+def will_rebuild_buckets(ddp: Any) -> bool:
+    """It does so once, when a backward has shown the order of the gradients."""
+    return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)

@@ -40,10 +40,10 @@ class Counting:
         build, device = self._build, statics.device
         self._is_awaited = build is not None and not build.done()
         counter = open_counter(device, None if self._is_awaited else COUNTER.if_any())
-        counter.adopt(statics.addresses())
         meter = Meter(device, counter)
         meter.skips_peaks = device.marks_trials()
-        meter.take()
+        meter.adopt(statics.addresses(), statics.present() + statics.gradients_present())
+        meter.read(into=[0, 0])
         is_rough = not (counter.is_exact or device.torch_device.type == "meta")
         self.shortfall = (_ON_A_CPU if meter.is_blind else _ON_A_DEVICE) * is_rough
         if is_rough and build is not None and not self._is_awaited and self._has_budget:

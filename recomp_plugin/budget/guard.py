@@ -91,7 +91,7 @@ class Guard:
         # Budgets that have been exceeded outside the steps; and one that has been so again.
         self._exceeded_outside: set[str] = set()
         self._refused_outside: str | None = None
-        self._overruns = 0
+        self._overruns, self.was_refused = 0, False
         # Of the last step, until it has been judged.
         self.watch: StepWatch | None = None
 
@@ -101,7 +101,8 @@ class Guard:
 
     def close(self) -> None:
         self.updates.remove()
-        self._measure_between("Work after the last step")
+        if not self.was_refused:
+            self._measure_between("Work after the last step")
         self.meter.counter.close()
 
     def take_census(self) -> None:
@@ -111,7 +112,8 @@ class Guard:
             self.meter = self.counting.meter_for(self.statics)
             self.budget.measure_device(self.statics, self.meter)
         else:
-            self.meter.counter.adopt(self.statics.addresses())
+            known = self.statics.present() + self.statics.gradients_present()
+            self.meter.adopt(self.statics.addresses(), known)
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         """The caller may hold these through the next step's forward."""
@@ -144,7 +146,7 @@ class Guard:
             (level, was_passing), self._block = self._block, None
             held = max(0, meter.level - passing - (level - was_passing))
             self._check_outside(ACTIVATION, top - level, "A step's work before the model")
-        known = statics.weights + statics.optimizer_present + statics.communication_present()
+        known = statics.present()
         meter.allow_for(known + passing)
         meter.start_step(passing)
         self.watch = StepWatch(meter, statics.communication)
@@ -154,25 +156,27 @@ class Guard:
         leftovers, stale = (passing - gradients) >> 12 << 12, self.updates.gradients_are_stale
         return budget.limits(statics, not gradients, leftovers, stale, outstanding)
 
-    def end_step(self) -> Usage:
-        assert self.watch is not None
-        usage, self.watch = self.watch.usage(), None
-        self.peak = max(self.peak, usage.peak.total)
+    def end_step(self) -> StepWatch:
+        watch, self.watch = self.watch, None
+        assert watch is not None
         self.meter.skips_peaks = self.meter.device.marks_trials()
-        return usage
+        return watch
 
-    def lasting_bytes(self, usage: Usage, ran: Prediction) -> int:
+    def lasting_bytes(self, left: int, ran: Prediction) -> int:
         """What a traced step has left behind that no operator made, such as a library's buffer."""
         known = max(ran.profile.at(ran.planner.trace.end), _bytes_alive(self._outputs))
-        return max(0, usage.left - known - self.statics.communication_after_backward())
+        return max(0, left - known - self.statics.communication_after_backward())
 
     def _measure_between(self, what: str) -> int:
-        before, top = self.meter.level, self.meter.take().total
+        before, peaks = self.meter.level, [0, 0]
+        self.meter.read(into=peaks)
+        top = peaks[0]
         if self.watch is not None:  # No backward has ended that step.
             before, top, self.watch = 0, max(top, self.watch.usage().peak.total), None
         if not self.statics.may_shrink:
             self._between = max(self._between, top)
-            if top > before:
+            # A level that was too high already has been judged with the step that left it.
+            if before < top and before <= self.budget.sizes.get(MEMORY, 0):
                 self._check_outside(MEMORY, top, what)
         return top
 
@@ -183,7 +187,8 @@ class Guard:
     def _after_update(self) -> None:
         if self._is_in_step:  # It counts as the step's own.
             return
-        top, self._between = max(self._between, update := self.meter.take().total), 0
+        self.meter.read(into=(peaks := [0, 0]))
+        top, update, self._between = max(self._between, peaks[0]), peaks[0], 0
         if self.on_update is not None:
             self.on_update(top)
         if update > self.budget.sizes.get(MEMORY, math.inf):
@@ -201,32 +206,32 @@ class Guard:
                 self._exceeded_outside.add(option)
                 self._warn(what, option, peak, _NO_PLAN)
 
-    def refusal_outside(self, ran: Prediction) -> BudgetError | None:
-        option, self._refused_outside = self._refused_outside, None
-        return None if option is None else self.budget.refuse_outside(option, ran, self.statics)
-
     def review(self, step: Finished, usage: Usage) -> BudgetError | None:
         """Call for a step that has not been refused for its prediction."""
-        ran, peak = step.ran, usage.peak
+        ran, peak, outside, self._refused_outside = (
+            step.ran,
+            usage.peak,
+            self._refused_outside,
+            None,
+        )
+        if outside is not None:
+            return self.budget.refuse_outside(outside, ran, self.statics)
         if (over := self.budget.overrun(peak)) is None or not self._options.rules.recomputes:
             return None
         option, measured, limit = over
-        room: float = math.inf
-        if self.budget.overrun(usage.layers) is None:
-            room = max(usage.head.activations, ran.bare_peak + measured - limit) - ran.kept_bytes
         if step.is_learning or step.has_compiled:
             if option != DEVICE:
-                self._warn(
-                    "A step that was learnt or compiled", option, measured, "later ones need less."
-                )
+                self._warn("A first step", option, measured, _ONLY_FIRST)
             return None
         reached = max(peak.activations, ran.bare_peak + measured - limit)
+        room = math.inf if self.budget.overrun(usage.in_layers) else reached - ran.kept_bytes
         surprise = Surprise(step.form, step.dims, step.input_bytes, ran, reached, room)
         return self._take_in(surprise, step, peak)
 
     def review_later_backward(self, step: Finished) -> BudgetError | None:
         """A backward has run through the graph that ``step`` kept."""
-        total, activations = self.meter.take()
+        self.meter.read(into=(peaks := [0, 0]))
+        total, activations = peaks
         peak = Peak(total, activations - self.statics.communication)
         self.peak, room = max(self.peak, total), peak.activations - step.ran.kept_bytes
         fields = step.form, step.dims, step.input_bytes, step.ran, peak.activations

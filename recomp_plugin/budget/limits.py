@@ -58,7 +58,6 @@ class Budget:
         memory = device.memory()
         self._next_reading = start + _READING_SPACING * (time.perf_counter() - start)
         meter.read()
-        meter.allow_for(statics.weights + statics.gradients_present() + statics.optimizer_present)
         self._margin = _BLIND_MARGIN if meter.is_blind else device.prediction_margin
         self.device_limit = meter.level + int(memory.free * (1 - device.margin))
         self.device_most = meter.level + memory.free
@@ -67,8 +66,8 @@ class Budget:
 
     def begin_step(self, statics: Statics, meter: Meter, other: int, held: int) -> None:
         """``other`` bytes are allocated beside static state, and the step has made ``held``."""
-        self.note_other(other, statics)
-        self._held = _round_up(held, statics)
+        self.other_allocated_bytes = _round_up(other, statics)
+        self._held = held and _round_up(held, statics)
         if time.perf_counter() >= self._next_reading:
             self.follow_device(statics, meter)
 
@@ -82,8 +81,8 @@ class Budget:
         if abs(self.device_limit - before) <= _LEAST_CHANGE * before:
             self.device_limit = before
 
-    def note_other(self, size: int, statics: Statics) -> None:
-        self.other_allocated_bytes = _round_up(size, statics)
+    def add_other(self, size: int, statics: Statics) -> None:
+        self.other_allocated_bytes = _round_up(self.other_allocated_bytes + size, statics)
 
     def note_update(self, size: int) -> None:
         self._update_bytes, self.is_checked = max(size, self._update_bytes), False
@@ -246,8 +245,9 @@ class Budget:
             return None
         option = failed[0]
         floor = self._padded(self._floors[option])
-        # In a fresh run the other tensors may be rounded up once more.
-        grain = _grain(self.other_allocated_bytes, statics) * (option == MEMORY)
+        # In a fresh run there may be a few scalars more, and other tensors are rounded up.
+        other = _grain(self.other_allocated_bytes, statics)
+        grain = other if option == MEMORY else MemoryLimits.margin_bytes
         self.minimums[option] = max(self.minimums[option], floor)
         return refuse_step(
             option,

@@ -101,8 +101,13 @@ class Statics:
             or self._form() != self.form
         )
 
-    def communication_present(self) -> int:
-        return self._buckets + self._parallel.present_step_bytes()
+    def present(self) -> int:
+        """What is there between two steps, gradients aside."""
+        size = self.weights + self.optimizer_present + self._parallel.present_step_bytes()
+        if self._buckets and (self.device.has_statistics or not self._parallel.renews_buffers()):
+            return size + self._buckets
+        # On a CPU the old ones may be uncounted, so that nothing would show their going.
+        return size
 
     def communication_after_backward(self) -> int:
         return self._parallel.bytes_after_backward()

@@ -34,7 +34,7 @@ class Updates:
         after: Callable[[], None],
     ) -> None:
         """``list_named`` gives the optimizers that the user or the host has named. ``before`` and
-        ``after`` are methods to call around every optimizer's step."""
+        ``after`` are methods to call around each update of the model."""
         self._model = model
         self._list_named = list_named
         self._named = weakly(list_named())
@@ -49,22 +49,21 @@ class Updates:
         self._counted_state = 0
         self._count = 0
         self._engine: Any = None
+        self._before, self._after = weakref.WeakMethod(before), weakref.WeakMethod(after)
         # The hooks are global, so they must not keep a forgotten model alive.
-        begin, end = weakref.WeakMethod(before), weakref.WeakMethod(after)
-        note_update = weakref.WeakMethod(self._note_update)
+        reference = weakref.ref(self)
 
         # A compiled optimizer step would otherwise trace into them.
         @never_compile
         def before_step(optimizer: Optimizer, *_: Any) -> None:
             protect_from_update(optimizer.param_groups)
-            if (call := begin()) is not None:
-                call()
+            if (updates := reference()) is not None:
+                updates.begin(optimizer)
 
         @never_compile
         def after_step(optimizer: Optimizer, *_: Any) -> None:
-            if (note := note_update()) is not None and (call := end()) is not None:
-                note(optimizer)
-                call()
+            if (updates := reference()) is not None:
+                updates.end(optimizer)
 
         hooks = ExitStack()
         hooks.enter_context(register_optimizer_step_pre_hook(before_step))
@@ -82,15 +81,26 @@ class Updates:
         own = set(map(id, self._model.parameters()))
         return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
 
-    def _note_update(self, optimizer: Optimizer) -> None:
+    def _is_own(self, optimizer: Optimizer) -> bool:
         if optimizer in self._strangers:
-            return
+            return False
         # A host's wrapper shares its groups with the optimizer inside it.
         if not any(optimizer.param_groups is known.param_groups for known in self._seen):
             if not self._trains_model(optimizer):
                 self._strangers.add(optimizer)
-                return
+                return False
             self._seen[optimizer] = None
+        return True
+
+    def begin(self, optimizer: Optimizer) -> None:
+        if self._is_own(optimizer) and (call := self._before()) is not None:
+            call()
+
+    def end(self, optimizer: Optimizer) -> None:
+        if not self._is_own(optimizer):
+            return
+        if (call := self._after()) is not None:
+            call()
         if self._counted() is None:
             self._counted = weakref.ref(optimizer)
         self._count += optimizer is self._counted()

@@ -5,7 +5,7 @@ Its inputs' shapes need not show that: a mask may pick more rows, or a router mo
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recomp_plugin._torch.autograd import BackwardPass
 from recomp_plugin.devices.meter import Meter, Peak
@@ -17,23 +17,13 @@ _GROWN = 1.05
 
 
 class Usage(NamedTuple):
-    # The peak from the last layer's forward to its backward, when all that is kept is in memory;
-    # and the peak at any other time.
-    head: Peak
-    layers: Peak
+    # The step's peak; and its peak outside the time from the last layer's forward to its backward.
+    peak: Peak
+    in_layers: Peak
     # Activations when the step ended.
-    left: int = 0
+    left: int
     # The level over the predicted one, when the step was first found to be too high.
-    growth: float = 1.0
-
-    @property
-    def peak(self) -> Peak:
-        return self.head.higher(self.layers)
-
-    def without(self, size: int) -> Usage:
-        """With so many bytes taken to be no activations."""
-        head, layers = (Peak(total, own - size) for total, own in (self.head, self.layers))
-        return Usage(head, layers, self.left, self.growth)
+    growth: float
 
 
 class StepWatch:
@@ -44,7 +34,7 @@ class StepWatch:
         self.reads_layers = False
         self._communication_bytes = communication_bytes
         self._prediction: Prediction | None = None
-        self._head = self._layers = Peak()
+        self._head, self._layers = [0, 0], [0, 0]
         self._growth = 1.0
         # The bytes of gradients that have no buffer yet, and arrive in the layers' backward.
         self._arriving = 0
@@ -68,38 +58,37 @@ class StepWatch:
         return is_over
 
     def enter_head(self) -> None:
-        self._layers = self._layers.higher(self.meter.take())
+        self.meter.read(into=self._layers)
 
     def begin_backward(self, backward: BackwardPass, passing: int, arriving: int) -> bool:
         """Returns whether the step is unlike the one that was traced."""
         meter, prediction = self.meter, self._prediction
-        self._head = self._head.higher(meter.take(passing))
-        level = meter.level - meter.beside
-        early = 0 if prediction is None else round(arriving * prediction.head_gradients)
-        meter.beside, self._arriving = meter.beside + early, arriving - early
+        level = meter.read(passing, self._head)
         if prediction is None:
-            meter.beside, self._arriving = meter.beside + arriving, 0
+            meter.beside += arriving
             return False
+        self._arriving = arriving - round(arriving * prediction.head_gradients)
+        meter.beside += arriving - self._arriving
         if backward.keeps_graph and backward.is_last not in prediction.planner.trace.kept_passes:
             return True
         expected = prediction.kept_bytes * (1 + prediction.limits.margin)
         is_higher = level - self._communication_bytes - meter.device.slack > _GROWN * expected
-        return self.will_overrun(expected, level) or is_higher
+        return (level > expected and self.will_overrun(expected, level)) or is_higher
 
-    def leave_head(self, *_: Any) -> None:
-        self._head = self._head.higher(self.meter.take())
-        self.meter.beside += self._arriving
-        self._arriving = 0
+    def leave_head(self) -> None:
+        if self.is_open:  # A graph that is kept keeps its hooks.
+            self.meter.read(into=self._head)
+            self.meter.beside += self._arriving
+            self._arriving = 0
 
     def end_backward(self, passing: int | None = None) -> None:
         self.meter.beside += self._arriving
-        self._layers, self._arriving = self._layers.higher(self.meter.take(passing)), 0
+        self.meter.read(passing, self._layers)
+        self._arriving = 0
 
-    def close(self) -> None:
-        self.is_open = False
-
-    def usage(self) -> Usage:
+    def usage(self, lasting: int = 0) -> Usage:
+        """``lasting`` bytes are taken to be no activations."""
+        beside, (total, own) = self._communication_bytes + lasting, self._layers
+        peak = Peak(max(total, self._head[0]), max(own, self._head[1]) - beside)
         left = self.meter.level - self.meter.beside
-        return Usage(self._head, self._layers, left, self._growth).without(
-            self._communication_bytes
-        )
+        return Usage(peak, Peak(total, own - beside), left, self._growth)

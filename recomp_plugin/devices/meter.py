@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from recomp_plugin.devices.base import Device
@@ -9,11 +10,8 @@ from recomp_plugin.devices.counter import Counter
 
 
 class Peak(NamedTuple):
-    total: int = 0
-    activations: int = 0
-
-    def higher(self, other: Peak) -> Peak:
-        return Peak(*map(max, self, other))
+    total: int
+    activations: int
 
 
 class Meter:
@@ -30,6 +28,13 @@ class Meter:
         self.skips_peaks = False
         self._total = self._activations = self._uncounted = self._steady = 0
 
+    def adopt(self, storages: Iterable[int], known: int) -> None:
+        """Count these too. With all else that is there for good, they make ``known`` bytes."""
+        self.read()
+        self.counter.adopt(storages)
+        self.level = self.counter.read()[0] + self._uncounted
+        self.allow_for(known)
+
     def allow_for(self, known: int) -> None:
         """So many bytes are there. On a CPU some may be older than the count, or mapped files."""
         if not self.device.has_statistics:
@@ -43,8 +48,11 @@ class Meter:
         self._steady = self.level - passing
         self._activations = self.activation_peak = 0
 
-    def read(self, passing: int | None = None) -> int:
-        """Activations now. ``passing`` is given if it has changed."""
+    def read(self, passing: int | None = None, into: list[int] | None = None) -> int:
+        """Activations now. ``passing`` is given if it has changed.
+
+        ``into`` is a total and activations, and is raised to their peaks since one was last given.
+        """
         level, top = self.counter.read()
         self.level = level = level + self._uncounted
         top, before = level if self.skips_peaks else top + self._uncounted, self.beside
@@ -53,11 +61,7 @@ class Meter:
         self.recent_peak = recent = max(top - max(before, self.beside), level - self.beside)
         self._total, self._activations = max(self._total, top), max(self._activations, recent)
         self.activation_peak = max(self.activation_peak, recent)
+        if into is not None:
+            into[:] = max(into[0], self._total), max(into[1], self._activations)
+            self._total, self._activations = level, level - self.beside
         return level - self.beside
-
-    def take(self, passing: int | None = None) -> Peak:
-        """Read, and return the peak since the last call."""
-        activations = self.read(passing)
-        peak = Peak(self._total, self._activations)
-        self._total, self._activations = self.level, activations
-        return peak

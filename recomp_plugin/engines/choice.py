@@ -24,6 +24,7 @@ class Engines:
         self._python = PythonEngine()
         self.current: Engine = self._python
         self._build = build.ENGINE.start() if options.builds else None
+        self.is_building = self._build is not None
         # By layer, why it has been handed to the Python engine since it was traced.
         self.python_layers: dict[str, str] = {}
         self._native_layers: Sequence[str] = ()
@@ -34,10 +35,6 @@ class Engines:
         if self._build and options.engine == NATIVE and (error := self._build.exception()):
             raise ConfigError(f"{error} Or pass engine='python'.")
 
-    @property
-    def is_building(self) -> bool:
-        return self._build is not None
-
     def change_over(self) -> bool:
         """Call between steps. Returns whether the native engine has just become ready.
 
@@ -45,7 +42,7 @@ class Engines:
         """
         if self._build is None or not self._build.done():
             return False
-        finished, self._build = self._build, None
+        finished, self._build, self.is_building = self._build, None, False
         self.current = NativeEngine(finished.result(), self._python)
         return True
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from recomp_plugin.planning.program import LayerProgram
 from recomp_plugin.planning.step_plan import CallKey, StepResult
@@ -26,6 +28,8 @@ class LayerCall(NamedTuple):
     chained: bool
     # Which of the step's forwards it belongs to.
     forward_number: int
+    # See ``LayerBuffers``.
+    buffers: Sequence[Tensor]
 
 
 class Executor(Protocol):

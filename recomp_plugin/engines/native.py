@@ -111,7 +111,9 @@ class NativeEngine:
             current.layer = layer
             if (borrowed := tape.borrowed).number != call.key[1]:
                 borrowed.begin_pass(call.key[1])
-            recorder.start(borrowed.round, borrowed.first_node, (call.args, call.kwargs))
+            recorder.start(
+                borrowed.round, borrowed.first_node, (call.args, call.kwargs), call.buffers
+            )
             called = time.perf_counter()
             output = call.forward(*call.args, **call.kwargs)
             start += time.perf_counter() - called
@@ -272,7 +274,7 @@ def _calibrate(extension: ModuleType) -> tuple[float, float]:
     recorder = extension.Recorder(tape, extension.Program([], [], (0, 0)), "", False, None)
     plain = seconds_per_call(torch.neg)
     try:
-        recorder.start(0, 0, ())
+        recorder.start(0, 0, (), ())
         observed = seconds_per_call(torch.neg)
     finally:
         recorder.stop()

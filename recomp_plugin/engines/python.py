@@ -72,7 +72,7 @@ class TracingExecutor:
 
 
 def _run(recorder: Recorder, call: LayerCall, result: StepResult) -> Any:
-    recorder.tape.borrowed.begin_layer(call.key[1], (call.args, call.kwargs))
+    recorder.tape.borrowed.begin_layer(call.key[1], (call.args, call.kwargs), call.buffers)
     output = recorder.run(call.forward, call.args, call.kwargs)
     result.departed |= recorder.departed
     result.outgrown |= recorder.lost

@@ -51,13 +51,15 @@ class StepHead(LossWatch):
         self._is_compiled = is_compiled
         self._plan: StepPlan | None = None
         self._reads = 0
+        # False where the compiler has the whole model.
+        self.is_reachable = True
 
     def follow(self, plan: StepPlan) -> None:
         """Call as a forward begins, and when the step outgrows its plan."""
         self._plan, prediction, outgrown = plan, plan.prediction, self._result.outgrown
         is_planned = plan.loss_head is not LossHead.WHOLE
         is_unsure = outgrown or prediction is None or self.tracer is not None
-        if plan.leanest is KEEP_ALL or not (is_planned or is_unsure):
+        if plan.leanest is KEEP_ALL or not (self.is_reachable and (is_planned or is_unsure)):
             return
         # A trace of this step must be like the one that it was planned by.
         was_deferred = prediction is not None and prediction.planner.trace.loss_heads & DEFERRED

@@ -14,6 +14,7 @@ from recomp_plugin._torch import compiler
 from recomp_plugin.compiled.levels import NONE
 from recomp_plugin.compiled.tags import run_tagged
 from recomp_plugin.model.stand_in import StandIn
+from recomp_plugin.tape.borrowed import LayerBuffers
 
 
 class Owner(Protocol):
@@ -36,6 +37,7 @@ class Wrapper(StandIn):
         self.owner: Owner | None = owner
         # What the compiler replays in this layer. Dynamo guards on it, so a change compiles again.
         self.level = NONE
+        self.buffers = (is_layer and LayerBuffers(module)) or None
         super().__init__(module, "forward", None)
         self._function = None if self.was_own else type(module).forward
         # A shallow copy would otherwise share this wrapper, and so run as the original.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recomp_plugin._torch import patches
-from recomp_plugin._torch.ddp import RUNNING_DDP, is_in_forward, is_joined
+from recomp_plugin._torch.ddp import RUNNING_DDP, is_in_forward, is_joined, will_rebuild_buckets
 from recomp_plugin._torch.modules import Named
 from recomp_plugin.parallel.strategy import Strategy
 
@@ -34,6 +34,9 @@ class Ddp(Strategy):
 
     def lasting_bytes(self, gradient_bytes: int) -> int:
         return gradient_bytes * any(not ddp.gradient_as_bucket_view for ddp in self._wrappers)
+
+    def renews_buffers(self) -> bool:
+        return self._forwards() > 0 and any(map(will_rebuild_buckets, self._wrappers))
 
     def process_groups(self) -> Sequence[Any]:
         return [ddp.process_group for ddp in self._wrappers]

@@ -103,6 +103,9 @@ class Parallelism:
     def lasting_bytes(self, gradient_bytes: int) -> int:
         return sum(strategy.lasting_bytes(gradient_bytes) for strategy in self._used)
 
+    def renews_buffers(self) -> bool:
+        return any(strategy.renews_buffers() for strategy in self._used)
+
     def step_bytes(self, device: Device) -> tuple[int, int]:
         """The most that is held during a step, and how much of that the optimizer finds free."""
         sizes = [(s.step_bytes(device), s.frees_step_bytes()) for s in self._used]

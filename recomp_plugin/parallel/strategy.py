@@ -85,6 +85,10 @@ class Strategy:
         """Buffers that are there throughout training."""
         return 0
 
+    def renews_buffers(self) -> bool:
+        """Whether a forward to come will free what lasts, and allocate it again."""
+        return False
+
     def step_bytes(self, device: Device) -> int:
         """The most that it holds beside those during a step."""
         return 0

@@ -28,8 +28,15 @@ Ints = NDArray[np.intp]
 # The operators that a plan replays in one layer. Their results are dropped; all else is kept.
 Choice = frozenset[int]
 NOTHING: Choice = frozenset()
-# No operator is recorded, and the whole layer runs again under torch's checkpoint.
-CHECKPOINT: Choice = frozenset({-1})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """No operator is recorded, and the whole layer runs again under torch's checkpoint."""
+
+
+# What a plan does with one layer call. Only ``NOTHING`` is false.
+LayerPlan = Choice | Checkpoint
 LAYER_OUTPUT = "used outside the layer"
 
 
@@ -163,9 +170,9 @@ class Graph:
         graph = replace(self, ops=tuple(ops), values=tuple(values)) if idle else self
         return graph, choice - idle
 
-    def running(self, choice: Choice) -> list[int]:
+    def running(self, choice: LayerPlan) -> list[int]:
         """``choice`` less the restoring of values that are recomputed instead of stored."""
-        if choice is CHECKPOINT:
+        if isinstance(choice, Checkpoint):
             return [i for i, op in enumerate(self.ops) if op.placement is RECOMPUTE]
         return [i for i in choice if self.ops[i].placement is RECOMPUTE or i - 1 not in choice]
 
@@ -184,12 +191,12 @@ class Layer:
     programs: dict[tuple[Choice, Action | None], LayerProgram] = field(default_factory=dict)
 
     @property
-    def everything(self) -> Choice:
+    def everything(self) -> LayerPlan:
         """What it does in a step with no plan."""
-        return CHECKPOINT if self.call.needs_checkpoint else self.graph.everything
+        return Checkpoint() if self.call.needs_checkpoint else self.graph.everything
 
-    def program(self, choice: Choice, default: Action | None) -> LayerProgram:
-        if choice is CHECKPOINT:
+    def program(self, choice: LayerPlan, default: Action | None) -> LayerProgram:
+        if isinstance(choice, Checkpoint):
             return CHECKPOINTED
         if (choice, default) not in self.programs:
             graph, call = self.graph, self.call
@@ -325,7 +332,7 @@ def _events(trace: Trace, call: TracedCall) -> list[tuple[float, Event]]:
         # Nothing is released, but a layer's rebuilds are let go when another layer's begin.
         last = max(events)[0]
         later = (t for other in trace.calls for s in other.saves for t in s.unpacked if t > last)
-        releases = [min(later, default=trace.end)] * len(releases)
+        releases = [min(later, default=trace.end) - 0.5] * len(releases)
     events += [(time, Event(i, Use.RELEASE)) for i, time in enumerate(releases) if time < NEVER]
     events += [
         (s.used, Event(i, Use.DONE)) for i, s in enumerate(call.saves) if s.used < s.released

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recomp_plugin.planning.graph import CHECKPOINT, Choice, Ints
+from recomp_plugin.planning.graph import Checkpoint, Ints, LayerPlan
 from recomp_plugin.planning.placement import STAYS, Trip, Trips
 from recomp_plugin.planning.timeline import Intervals, Timeline
 from recomp_plugin.planning.trace import Costs, Floats, Origin
@@ -31,22 +31,26 @@ _BACKWARD = 1.2
 class Offloads:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._storages: dict[tuple[int, Choice], tuple[Ints, Floats]] = {}
+        self._storages: dict[tuple[int, LayerPlan], tuple[Ints, Floats]] = {}
         calls = timeline.trace.calls
         self._ends = np.array([call.end for call in calls])
         self._resumptions = np.array([call.resumed for call in calls])
 
-    def storages(self, index: int, choice: Choice) -> tuple[Ints, Floats]:
+    def storages(self, index: int, choice: LayerPlan) -> tuple[Ints, Floats]:
         """The buffers that can go, largest first, and when each must be back."""
         if (index, choice) not in self._storages:
             _, buffers, needs = np.array(sorted(self._rows(index, choice))).reshape(-1, 3).T
             self._storages[index, choice] = buffers.astype(np.intp), needs
         return self._storages[index, choice]
 
-    def _rows(self, index: int, choice: Choice) -> list[tuple[int, int, float]]:
+    def _rows(self, index: int, choice: LayerPlan) -> list[tuple[int, int, float]]:
         timeline, trace = self._timeline, self._timeline.trace
         layer = timeline.layers[index]
-        if index + 1 == len(timeline.layers) or choice is CHECKPOINT or layer.call.on_side_stream:
+        if (
+            index + 1 == len(timeline.layers)
+            or isinstance(choice, Checkpoint)
+            or layer.call.on_side_stream
+        ):
             return []
         following, held = timeline.layers[index + 1].call, timeline.own(index, choice)[0]
         ends = timeline.deaths.copy()
@@ -64,7 +68,7 @@ class Offloads:
                 rows.append((-buffer.size, number, need))
         return rows
 
-    def away(self, index: int, choice: Choice, trips: Trips) -> Intervals:
+    def away(self, index: int, choice: LayerPlan, trips: Trips) -> Intervals:
         """Start and end are swapped, which takes a buffer away for that time."""
         buffers, needs = self.storages(index, choice)
         buffers, needs = buffers[: len(trips)], needs[: len(trips)]
@@ -75,7 +79,7 @@ class Offloads:
         return Intervals(buffers[goes], np.maximum(backs, leaves)[goes], leaves[goes])
 
     def within_limit(
-        self, choices: Sequence[Choice], offloads: Sequence[Trips], costs: Costs
+        self, choices: Sequence[LayerPlan], offloads: Sequence[Trips], costs: Costs
     ) -> list[Trips]:
         """``offloads``, cut to what there is, and to what finds space."""
         room, found = self._timeline.trace.link.limit, []
@@ -99,7 +103,9 @@ class Offloads:
             _RELIED_ON * rate * np.array([work[each.costs].sum() for each in self._timeline.layers])
         )
 
-    def schedule(self, choices: Sequence[Choice], costs: Costs, capacities: Floats) -> list[Trips]:
+    def schedule(
+        self, choices: Sequence[LayerPlan], costs: Costs, capacities: Floats
+    ) -> list[Trips]:
         """All that a link of these capacities carries unseen, from the first layer on.
 
         Backward is forward's mirror image: a fetch ends when its own layer's backward begins.
@@ -121,7 +127,11 @@ class Offloads:
         return found
 
     def stalled_bytes(
-        self, choices: Sequence[Choice], offloads: Sequence[Trips], costs: Costs, capacities: Floats
+        self,
+        choices: Sequence[LayerPlan],
+        offloads: Sequence[Trips],
+        costs: Costs,
+        capacities: Floats,
     ) -> float:
         """What the link carries while the device waits for it, in both directions."""
         total = 0.0

@@ -18,7 +18,15 @@ import numpy as np
 
 from recomp_plugin.config import Options
 from recomp_plugin.planning.cut import Prices, cut, sweep
-from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, NOTHING, Choice, Ints, Layer
+from recomp_plugin.planning.graph import (
+    LAYER_OUTPUT,
+    NOTHING,
+    Checkpoint,
+    Choice,
+    Ints,
+    Layer,
+    LayerPlan,
+)
 from recomp_plugin.planning.offload import Offloads, first_trips
 from recomp_plugin.planning.placement import ALL, DEFERRED, LossHead, Trips
 from recomp_plugin.planning.prices import LAST_RESORT, Pricing
@@ -41,7 +49,7 @@ def segment_length(layers: int) -> int:
     return max(1, math.isqrt(layers - 1) + 1) if layers else 1
 
 
-def _everything(layer: Layer) -> Choice:
+def _everything(layer: Layer) -> LayerPlan:
     return layer.everything
 
 
@@ -50,7 +58,7 @@ class Prediction:
     """A choice for every layer at one shape, and the course that the step will then take."""
 
     planner: Planner
-    choices: Sequence[Choice]
+    choices: Sequence[LayerPlan]
     loss_head: LossHead
     costs: Costs
     limits: MemoryLimits
@@ -210,7 +218,7 @@ class Planner:
         # The smallest step that has needed a search, and the loss head that the last one chose.
         # A new shape that is no smaller is searched at once, with that loss head.
         self._least_searched, self._searched_way = math.inf, LossHead.WHOLE
-        self._replayed: dict[tuple[int, Choice], Ints] = {}
+        self._replayed: dict[tuple[int, LayerPlan], Ints] = {}
 
     def decide(self, costs: Costs, limits: MemoryLimits, quickly: bool = False) -> Prediction:
         """The plan that the options ask for. If none fits, the leanest that the policy allows.
@@ -266,7 +274,7 @@ class Planner:
         return min(found, key=lambda each: each.profile.excess)
 
     def _with_stalls(
-        self, choices: Sequence[Choice], way: LossHead, costs: Costs, limits: MemoryLimits
+        self, choices: Sequence[LayerPlan], way: LossHead, costs: Costs, limits: MemoryLimits
     ) -> Prediction:
         """``choices`` with as little waiting for the link as fits, or with all that can go."""
         most = self._predict(choices, way, costs, limits, self._all)
@@ -292,7 +300,7 @@ class Planner:
 
     def fit_loss_head(
         self,
-        choices: Sequence[Choice],
+        choices: Sequence[LayerPlan],
         costs: Costs,
         limits: MemoryLimits,
         ways: Sequence[LossHead] = (),
@@ -326,7 +334,9 @@ class Planner:
             graph, number = layer.graph, numbers.get((layer.call.key, *layer.call.path))
             choice = layer.everything if number is None else other.choices[number]
             choices.append(
-                choice if choice is CHECKPOINT else graph.needed(choice & graph.replayable)
+                choice
+                if isinstance(choice, Checkpoint)
+                else graph.needed(choice & graph.replayable)
             )
             offloads.append(
                 ALL if number is None else other.offloads[number] if other.offloads else ()
@@ -337,9 +347,9 @@ class Planner:
     def as_traced(self, limits: MemoryLimits) -> Prediction:
         """What the traced step itself did."""
 
-        def choose(layer: Layer) -> Choice:
+        def choose(layer: Layer) -> LayerPlan:
             if layer.call.was_checkpointed:
-                return CHECKPOINT
+                return Checkpoint()
             dropped = frozenset(i for i, op in enumerate(layer.call.operations) if op.was_dropped)
             return layer.graph.needed(dropped & layer.graph.replayable)
 
@@ -362,14 +372,14 @@ class Planner:
         for layer in self.layers:
             # Nothing is known of the first layer of its kind, so that one stays checkpointed.
             is_first = layer.call.can_checkpoint and layer.call.kind not in seen
-            choices.append(CHECKPOINT if is_first else layer.everything)
+            choices.append(Checkpoint() if is_first else layer.everything)
             seen.add(layer.call.kind)
         found = (self._predict(choices, way, costs, limits, self._all) for way in ways)
         return min(found, key=lambda each: each.profile.activation_peak)
 
     def fixed(
         self,
-        choose: Callable[[Layer], Choice],
+        choose: Callable[[Layer], LayerPlan],
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,
@@ -380,7 +390,7 @@ class Planner:
 
     def _predict(
         self,
-        choices: Sequence[Choice],
+        choices: Sequence[LayerPlan],
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,
@@ -393,14 +403,14 @@ class Planner:
         fields = choices, loss_head, costs, limits, profile, segment, sent if away else ()
         return Prediction(self, *fields)
 
-    def replayed(self, index: int, choice: Choice) -> Ints:
+    def replayed(self, index: int, choice: LayerPlan) -> Ints:
         if (index, choice) not in self._replayed:
             layer = self.layers[index]
             self._replayed[index, choice] = layer.costs[layer.graph.running(choice)]
         return self._replayed[index, choice]
 
     @cached_property
-    def preferred(self) -> list[Choice]:
+    def preferred(self) -> list[LayerPlan]:
         drops = self.options.drops
         if drops is Drops.NOTHING:
             return [NOTHING] * len(self.layers)
@@ -456,7 +466,7 @@ class Planner:
         layer, choices = self.layers[index], [self.preferred[index]]
         if self.options.rules.searches:
             choices = [*sweep(self.prices(layer, prices), choices[0]), layer.graph.everything]
-            choices += [CHECKPOINT] * layer.call.needs_checkpoint
+            choices += [Checkpoint()] * layer.call.needs_checkpoint
         return [
             Entry(choice, tuple(self.offloads.storages(index, choice)[0]) if self._all else ())
             for choice in dict.fromkeys(choices)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recomp_plugin.planning.graph import Choice, Ints
+from recomp_plugin.planning.graph import Ints, LayerPlan
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.timeline import Intervals, MemoryLimits, Timeline, join, signed
 from recomp_plugin.planning.trace import NEVER, Costs, Floats
@@ -28,7 +28,7 @@ _STATES = 512
 class Entry(NamedTuple):
     """One line of a layer's menu."""
 
-    choice: Choice
+    choice: LayerPlan
     # The buffers that could then be offloaded.
     movable: tuple[int, ...] = ()
 
@@ -105,11 +105,11 @@ class Search:
         )
         self._ranges: dict[LossHead, tuple[Ints, Ints]] = {}
 
-    def choices(self, picks: Sequence[int]) -> list[Choice]:
+    def choices(self, picks: Sequence[int]) -> list[LayerPlan]:
         pairs = zip(self.menus, picks, strict=True)
         return [menu[min(pick, len(menu) - 1)].choice for menu, pick in pairs]
 
-    def _owned(self, index: int, choice: Choice) -> Intervals:
+    def _owned(self, index: int, choice: LayerPlan) -> Intervals:
         layer = self.timeline.layers[index]
         held, made = self.timeline.own(index, choice)
         shared = layer.buffers[[value.buffer for value in layer.graph.values if value.is_shared]]

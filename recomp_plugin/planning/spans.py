@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, NOTHING, Choice, Graph, Layer
+from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Checkpoint, Choice, Graph, Layer
 from recomp_plugin.planning.placement import KEEP, OFFLOAD, RECOMPUTE, Placement
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.tiers import ATTENTION, FUSED, PINNED, tier_of_span
@@ -43,7 +43,7 @@ def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
     result = []
     layers = prediction.planner.layers, prediction.choices, prediction.offloaded_bytes
     for layer, choice, offloaded in zip(*layers, strict=True):
-        if choice is CHECKPOINT:
+        if isinstance(choice, Checkpoint):
             result.append(_checkpointed(prediction, layer))
             continue
         key = layer.graph, choice, prediction.costs.sizes[layer.buffers].tobytes()
@@ -59,7 +59,7 @@ def _checkpointed(prediction: Prediction, layer: Layer) -> tuple[Span, ...]:
     graph, costs = layer.graph, prediction.costs
     made = {graph.values[v].buffer for v in graph.saves if graph.values[v].producer >= 0}
     size = int(costs.sizes[layer.buffers[list(made)]].sum())
-    ops = graph.running(CHECKPOINT)
+    ops = graph.running(Checkpoint())
     flops, why = int(costs.flops[layer.costs[ops]].sum()), "the model's own checkpointing"
     return (Span(tier_of_span(graph, ops), (), size, flops, RECOMPUTE.name, why),)
 

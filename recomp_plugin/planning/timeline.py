@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recomp_plugin.planning.checkpoint import allocations
-from recomp_plugin.planning.graph import CHECKPOINT, LAYER_OUTPUT, Choice, Ints, build_layers
+from recomp_plugin.planning.graph import LAYER_OUTPUT, Checkpoint, Ints, LayerPlan, build_layers
 from recomp_plugin.planning.lifetimes import lifetimes
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import NEVER, Costs, Floats, Origin, Trace
@@ -111,7 +111,7 @@ class Timeline:
         arrivals = np.array(sorted(trace.gradients), dtype=np.float64).reshape(-1, 2)
         self._arrival_times = arrivals[:, 0]
         self._arrived = np.concatenate([[0.0], np.cumsum(arrivals[:, 1])])
-        self._own: dict[tuple[int, Choice], tuple[Intervals, Intervals]] = {}
+        self._own: dict[tuple[int, LayerPlan], tuple[Intervals, Intervals]] = {}
         self._base: dict[LossHead, tuple[Intervals, Floats, Ints]] = {}
         ways = trace.loss_heads | {LossHead.WHOLE}
         # The ways that the loss head can take in this step, the leanest last.
@@ -167,12 +167,14 @@ class Timeline:
             self._base[loss_head] = alive, times, cells[: 2 * len(buffers)]
         return self._base[loss_head]
 
-    def own(self, index: int, choice: Choice) -> tuple[Intervals, Intervals]:
+    def own(self, index: int, choice: LayerPlan) -> tuple[Intervals, Intervals]:
         """What one layer adds: buffers that it keeps for longer, and ones that it makes."""
-        if choice is CHECKPOINT and (index, choice) not in self._own:
+        if (index, choice) in self._own:
+            return self._own[index, choice]
+        if isinstance(choice, Checkpoint):
             held_rows, made_rows = allocations(self.trace, self.layers[index], self.deaths)
             self._own[index, choice] = _intervals(held_rows), _intervals(made_rows)
-        if (index, choice) not in self._own:
+        else:
             layer = self.layers[index]
             plan = lifetimes(layer.graph, choice)
             buffers = layer.buffers[plan.held]
@@ -195,7 +197,7 @@ class Timeline:
 
     def profile(
         self,
-        choices: Sequence[Choice],
+        choices: Sequence[LayerPlan],
         loss_head: LossHead,
         costs: Costs,
         limits: MemoryLimits,

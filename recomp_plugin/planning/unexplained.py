@@ -20,10 +20,11 @@ _NEGLIGIBLE = 0.005
 
 
 def stretches(trace: Trace) -> list[tuple[float, float]]:
-    """Each layer's forward, each layer's backward, and the times before, between and after."""
-    marks = {0.0, trace.last_layer_end, trace.backward_start, trace.end}
-    marks.update(call.start for call in trace.calls)
-    marks.update(trace.first_reads())
+    """Each layer's forward and each layer's backward, within which plans peak at different times;
+    and every moment between the two, where the loss head's ways do."""
+    reads = trace.first_reads()
+    marks = {0.0, trace.backward_start, trace.end, *reads, *(call.start for call in trace.calls)}
+    marks.update(range(int(trace.last_layer_end), int(min(reads, default=trace.end))))
     return list(pairwise(sorted(marks)))
 
 
@@ -39,16 +40,12 @@ def unexplained_bytes(trace: Trace, profile: Profile, untraced: int) -> list[int
         highest = np.maximum(np.maximum.reduceat(model, np.append(0, cells))[:-1], model[cells])
         # What stays when the step is over is a library's buffer, and no later step makes it again.
         lasting = max(0.0, levels[-1] - model[cells[-1]])
-        excess = np.maximum(levels - model[cells], peaks - highest) - lasting - untraced
-        births = [trace.buffers[index].born for index in trace.unexplained]
+        births = np.array([trace.buffers[index].born for index in trace.unexplained])
         which = np.searchsorted(births, times, side="right") - 1
-        # Between the layers' forward and backward every plan holds a constant, so only the peak of
-        # that time matters.
-        reads = trace.first_reads()
-        between = (times >= trace.last_layer_end) & (times < min(reads, default=trace.end))
-        tops = np.zeros(len(sizes))
-        np.maximum.at(tops, which, highest)
-        excess -= between * (tops[which] - highest)
+        # A peak came at some time since the last reading, and a single moment must reach it.
+        is_moment = np.diff(births, append=trace.end)[which] <= 1
+        reached = np.where(is_moment & (peaks > highest), model[profile.cells(times)], highest)
+        excess = np.maximum(levels - model[cells], peaks - reached) - lasting - untraced
         np.maximum.at(sizes, which, excess)
         sizes[sizes <= _NEGLIGIBLE * profile.activation_peak] = 0
     return [int(size) for size in sizes]

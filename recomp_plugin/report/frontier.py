@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from recomp_plugin.planning.graph import NOTHING, Choice, Layer
+from recomp_plugin.planning.graph import NOTHING, Layer, LayerPlan
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.tiers import dearest, tier_of_span
 from recomp_plugin.planning.timeline import MemoryLimits, Profile
@@ -52,10 +52,13 @@ def _descent(prediction: Prediction) -> Iterator[tuple[Prediction, str]]:
         yield plan, _tier(planner.layers, before, plan.choices)
 
 
-def _tier(layers: Sequence[Layer], before: Sequence[Choice], after: Sequence[Choice]) -> str:
+def _tier(layers: Sequence[Layer], before: Sequence[LayerPlan], after: Sequence[LayerPlan]) -> str:
     """The dearest tier among the operators that ``after`` adds."""
     triples = zip(layers, before, after, strict=True)
-    return dearest(tier_of_span(layer.graph, new - old) for layer, old, new in triples)
+    return dearest(
+        tier_of_span(layer.graph, {*layer.graph.running(new)} - {*layer.graph.running(old)})
+        for layer, old, new in triples
+    )
 
 
 def timeline(prediction: Prediction, static: int = 0, budget: int | None = None) -> MemoryCurves:

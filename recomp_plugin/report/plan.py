@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from recomp_plugin.planning import placement
-from recomp_plugin.planning.graph import CHECKPOINT
+from recomp_plugin.planning.graph import Checkpoint
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.spans import Span, layer_spans
@@ -120,7 +120,9 @@ class Plan:
     def notes(self) -> list[str]:
         prediction, notes = self.prediction, []
         pairs = list(zip(prediction.planner.layers, prediction.choices, strict=True))
-        replayed = sum(bool(layer.graph.fused & choice) for layer, choice in pairs)
+        replayed = sum(
+            bool(each.graph.fused.intersection(each.graph.running(c))) for each, c in pairs
+        )
         skipped = sum(bool(layer.graph.fused) for layer, _ in pairs) - replayed
         if skipped:
             notes.append(
@@ -131,7 +133,7 @@ class Plan:
             notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
         if prediction.loss_head.note:
             notes.append(prediction.loss_head.note)
-        if whole := sum(choice is CHECKPOINT for choice in prediction.choices):
+        if whole := sum(isinstance(choice, Checkpoint) for choice in prediction.choices):
             notes.append(f"{whole} of {len(pairs)} layers stay checkpointed as a whole.")
         if prediction.offloads:
             size, count = sum(prediction.offloaded_bytes), sum(map(bool, prediction.offloads))

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from recomp_plugin._torch import patches
 from recomp_plugin.budget.guard import Finished, Guard
 from recomp_plugin.budget.headroom import is_out_of_memory
-from recomp_plugin.budget.watch import Usage
+from recomp_plugin.budget.watch import StepWatch
 from recomp_plugin.compiled.plans import Setting
 from recomp_plugin.config import Options
 from recomp_plugin.devices.meter import Peak
@@ -203,9 +203,8 @@ class Controller:
         modes = first.module.training, self.autocast_dtype(), flags, statics.form
         context.form = context.entry, context.signature.form, first.name, signature.form, modes
         context.dims = context.signature.dims + signature.dims
-        plan = self._plans.plan(
-            context.form, context.dims, self._with_room(context, context.limits)
-        )
+        limits = self.guard.surprises.applied(context.limits, context.dims, context.signature.size)
+        plan = self._plans.plan(context.form, context.dims, limits)
         shapes_change, self._dims = self._dims != context.dims, context.dims
         if context.must_learn:
             plan = self._first_plans[True]
@@ -231,7 +230,7 @@ class Controller:
     def learn(self, context: StepContext, result: StepResult) -> None:
         """Take in a finished step, report on it, and raise if no plan can meet the budget."""
         start, guard = time.perf_counter() - result.closing_seconds, self.guard
-        usage, device, self._unfinished = guard.end_step(), guard.statics.device, None
+        watch, device, self._unfinished = guard.end_step(), guard.statics.device, None
         guard.updates.note_backward(
             not context.limits.fresh_gradients, context.gradients_at_backward > 0
         )
@@ -241,15 +240,14 @@ class Controller:
             raise ConfigError(f"{result.offload_failure} This step's gradients are whole.")
         if self._hazards.notices_modes:
             patches.COMPOSITE_OVERRIDES.hold(id(self))
-        if result.outgrown:
-            guard.budget.note_growth(usage.growth, guard.statics)
         if result.shrank:
             self._plans.note_variation(context.form)
         # Planning is the longest stretch in which this thread draws nothing.
         watches = result.trace is not None and self._hazards.draws
         digest = generator_digest(device, self._hazards) if watches else None
-        planned, ran, refusal = self._review(context, result, usage)
-        note_other_draws(device, self._hazards, digest)
+        planned, ran, refusal = self._review(context, result, watch)
+        if digest is not None:
+            note_other_draws(device, self._hazards, digest)
         if self._hazards.shares_generator and self._plans_redraw:
             self._plans_redraw = False
             self._plans.forget()
@@ -265,17 +263,21 @@ class Controller:
         self._raise(refusal)
 
     def _review(
-        self, context: StepContext, result: StepResult, usage: Usage
+        self, context: StepContext, result: StepResult, watch: StepWatch
     ) -> tuple[Prediction | None, Prediction | None, BudgetError | None]:
         """What later steps of this shape will do, what this one did, and any refusal."""
         guard, plan, refusal = self.guard, context.plan, None
         planned = ran = plan.prediction
+        usage = watch.usage()
+        guard.peak = max(guard.peak, usage.peak.total)
+        if result.outgrown:
+            guard.budget.note_growth(usage.growth, guard.statics)
         if result.trace is not None and context.form is not None:
             ran = self._learn_trace(context, result.trace)
             # That is no activation, and will be there before the next step.
-            lasting = guard.lasting_bytes(usage, ran)
-            guard.budget.note_other(guard.budget.other_allocated_bytes + lasting, guard.statics)
-            usage = usage.without(lasting)
+            lasting = guard.lasting_bytes(usage.left, ran)
+            guard.budget.add_other(lasting, guard.statics)
+            usage = watch.usage(lasting)
             guard.surprises.take_in_trace(context.form)
             planned, ran, refusal = self._plan_from_trace(context, ran, usage.peak)
         elif planned is not None:
@@ -289,7 +291,7 @@ class Controller:
             fields = context.form, context.dims, context.signature.size, ran
             flags = result.trace is not None, plan.prediction is None, context.is_preparing
             self._last = Finished(*fields, *flags)
-            refusal = refusal or guard.refusal_outside(ran) or guard.review(self._last, usage)
+            refusal = refusal or guard.review(self._last, usage)
         return planned, ran, refusal
 
     def note_later_backward(self) -> None:
@@ -342,6 +344,7 @@ class Controller:
         if (
             agreed := self._parallel.agree(refusal, self.guard.budget.minimums, device)
         ) is not None:
+            self.guard.was_refused = True
             raise agreed
 
 

@@ -258,12 +258,14 @@ class Session:
             raise
         if step.is_reached and backward.is_last and not self._model_depth:
             try:
-                result = step.finish(guard.passing_bytes()[1] if arriving else passing)
-            finally:
+                result = step.finish()
+            except BaseException:
                 step.close()
+                raise
             self._step = None
             if backward.keeps_graph:
                 self._note_kept(step.forwards)
+                guard.meter.read(guard.passing_bytes()[1])
             if context.is_compiled:
                 context.is_preparing = self._compiled.review()
             self._controller.learn(context, result)

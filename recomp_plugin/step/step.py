@@ -77,7 +77,6 @@ class Step:
         self.result = self.course.result
         meter, is_compiled = self.watch.meter, equipment.is_compiled
         self._loss = StepHead(equipment.head_rules, self.tape, meter, self.result, is_compiled)
-        self._reaches_loss = True
         self._offloader: Offloader | None = None
         self._python_only = ""
         self._level_at_forward = 0
@@ -89,7 +88,7 @@ class Step:
         self._executor: Executor = self._kit.engine if tracer is None else TracingExecutor(tracer)
 
     def follow(self, plan: StepPlan, reaches_loss: bool = True) -> None:
-        self.course.plan, self.is_planned, self._reaches_loss = plan, True, reaches_loss
+        self.course.plan, self.is_planned, self._loss.is_reachable = plan, True, reaches_loss
         kit = self._kit
         if self._tracer is not None and not plan.traces:
             self._tracer.close()
@@ -104,11 +103,7 @@ class Step:
         # A step that outgrows its plan can only offload if its layers are recorded for that.
         if (plan.offloads or plan.is_constrained) and not kit.is_compiled and kit.link is not None:
             self._offloader = Offloader(kit.link, self.tape, self._tracer)
-        self._watch_loss()
-
-    def _watch_loss(self) -> None:
-        if self._reaches_loss:
-            self._loss.follow(self.course.plan)
+        self._loss.follow(self.course.plan)
 
     def begin_forward(self) -> None:
         """Begin the outermost call into the model, or a whole ``training_step``."""
@@ -117,7 +112,7 @@ class Step:
         if self._tracer is not None:
             self._tracer.begin_forward()
         if self.is_planned:
-            self._watch_loss()
+            self._loss.follow(self.course.plan)
             self._loss.begin_later_forward()
             self._level_at_forward = self.watch.meter.read()
 
@@ -187,7 +182,8 @@ class Step:
                 name, self._python_only
             )
             chained, later = number % kit.segment != 0, course.later_forwards
-            fields = key, forward, args, kwargs, signature, program, why, chained, later
+            buffers = () if wrapper.buffers is None else wrapper.buffers()
+            fields = key, forward, args, kwargs, signature, program, why, chained, later, buffers
             output = executor.run_layer(tuple.__new__(LayerCall, fields), tape, result)
             if can_checkpoint and self._tracer is not None:
                 kind = type(wrapper.module)
@@ -199,13 +195,14 @@ class Step:
                 self._offloader.hurry()
             self._offloader.after_layer(output, trips)
         if result.outgrown and not was_outgrown:
-            self._watch_loss()
+            self._loss.follow(self.course.plan)
         if kit.after_layer is not None:
             kit.after_layer(tape, wrapper.module, output)
         if self._loss.defers:
             self._loss.leave_layer()
         # Hooks cost time, so they go where the graph begins and where the layers end.
-        if result.calls == len(plan.calls) and self._tracer is None:
+        is_told_apart = plan.is_constrained or tape.device.is_asynchronous
+        if result.calls == len(plan.calls) and self._tracer is None and is_told_apart:
             self._enter_head(output)
         elif result.outgrown or plan.prediction is None or not self.forwards.is_hooked:
             self.forwards.hook(output)
@@ -230,7 +227,7 @@ class Step:
         """A forward without gradients within one of the step's, such as DPO's reference."""
         if self._loss.vocabulary:
             if not self.is_planned:
-                self._watch_loss()
+                self._loss.follow(self.course.plan)
             self._loss.leave_layer()
         if self._tracer is None:
             return forward(*args, **kwargs)
@@ -271,7 +268,8 @@ class Step:
             if tracer is not None:
                 tracer.notes.read_allocator()
             self.watch.end_backward()
-            note_other_draws(device, hazards, digest)
+            if digest is not None:
+                note_other_draws(device, hazards, digest)
 
     @property
     def is_reached(self) -> bool:
@@ -280,8 +278,8 @@ class Step:
         is_reached = forwards.is_reached or forwards.unhooked is not None
         return self.is_open and is_reached and not forwards.stops_short
 
-    def finish(self, passing: int) -> StepResult:
-        """Call after the last backward, with the bytes of gradients and old outputs then."""
+    def finish(self) -> StepResult:
+        """Call after the last backward."""
         start, result, kit, tracer = time.perf_counter(), self.result, self._kit, self._tracer
         plan, device = self.course.plan, self.tape.device
         added = *kit.engine.added_seconds(self.tape), self._loss.host_seconds
@@ -298,8 +296,7 @@ class Step:
             result.trace.call_seconds = device.is_asynchronous and plain_call_seconds()
             if kit.link is not None:
                 result.trace.link = kit.link.facts()
-        # A traced backward has seen every gradient arrive, an input's too.
-        self.watch.end_backward(passing if tracer is None else None)
+            self.watch.end_backward()  # Measuring the device takes memory too.
         if self._offloader is not None:
             result.offloaded_bytes = self._offloader.sent_bytes
             result.offload_failure = self._offloader.failure
@@ -316,7 +313,6 @@ class Step:
                 self._tracer.close()
                 self._trace_with(None)
             self.tape.close()
-            self.watch.close()
+            self.watch.is_open = False
             patches.BACKWARD_ENTRY.release(self)
             self.is_open, self._offloader, self._loss.tape = False, None, None
-            self._kit = self._kit._replace(link=None)

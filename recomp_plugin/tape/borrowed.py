@@ -1,15 +1,16 @@
 """Copy what a recipe reads and somebody else may write, such as a mask, an input or a buffer.
 
 Plain training need not have saved it, so its owner may change it by any route. The layers of one
-pass through the model share one copy. An input that autograd saves too, and that has no alias, is
-spared until it gets one: any other write is an error. ``engines/csrc/borrowed.h`` is the same.
+pass through the model share one copy. An input or a buffer that autograd saves too, and that has no
+alias, is spared until it gets one: any other write is an error. ``engines/csrc/borrowed.h`` is the
+same.
 Invariant: an anchor is a weight, a copy, spared, or made by its own layer or by this step's graph.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ from recomp_plugin.tape.storage import address_of, extent, private_copy, storage
 TOO_LARGE = "smaller than a copy of what it is made from, which its owner may change"
 # A copy may be this many times as large as the results, since other recipes will share it.
 _MOST_FOR_RESULTS = 2
+
+_WORTH_SPARING = 1 << 12
 
 # By their ids.
 Storages = dict[int, weakref.ref[UntypedStorage]]
@@ -62,6 +65,34 @@ def region_of(tensor: Tensor) -> Hashable:
     return version_of(tensor), tensor.dtype, tensor.storage_offset(), extent(tensor)
 
 
+class LayerBuffers:
+    """Those of a layer's buffers that are worth sparing, and whose memory is torch's own."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._slots = [
+            (module, name)
+            for module in layer.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if not nn.parameter.is_lazy(buffer) and buffer.numel() >= _WORTH_SPARING
+        ]
+        # Showing memory to NumPy makes it fixed-size for good, like memory that is NumPy's.
+        self._own: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self()
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def __call__(self) -> list[Tensor]:
+        found = []
+        for buffer in tensors_in([getattr(module, name, None) for module, name in self._slots]):
+            if (storage := storage_of(buffer)) is not None:
+                if storage.resizable():
+                    self._own.add(storage)
+                if storage in self._own and not (buffer.is_cpu and storage.is_shared()):
+                    found.append(buffer)
+        return found
+
+
 class Borrowed:
     def __init__(self, weights: Storages) -> None:
         # How often the copies have been forgotten.
@@ -72,23 +103,26 @@ class Borrowed:
         # Its other arguments that have no alias, and those of them that autograd has saved.
         self.unaliased: set[int | None] = set()
         self.spared: set[int] = set()
+        # Its buffers that have no alias.
+        self.lone: set[int | None] = set()
         self._weights, self.first_node = weights, next_node_number()
         # How often the running layer has been called before.
         self.number: int | None = None
         # For a storage's id and a region of it: the storage, its copy and where that starts.
         self._copies: dict[int, dict[Hashable, Any]] = {}
 
-    def begin_layer(self, number: int, arguments: Any) -> None:
+    def begin_layer(self, number: int, arguments: Any, buffers: Sequence[Tensor] = ()) -> None:
         if number != self.number:
             self.begin_pass(number)
         self.own, self._older, self.unaliased = set(), set(), set()
-        for tensor in tensors_in(arguments):
+        for tensor in tensors_in((arguments, buffers)):
             if (node := base_of(tensor).grad_fn) is not None:
                 kind = self._older if number_of(node) < self.first_node else self.own
                 kind.update(map(address_of, inner_tensors(tensor)))
             is_outside = node is None or number_of(node) < self.first_node
             if is_outside and (storage := storage_of(tensor)) and count_holders(storage) == 1:
                 self.unaliased.add(address_of(tensor))
+        self.lone = self.unaliased.intersection(map(address_of, buffers))
 
     def note_saved(self, tensor: Tensor) -> None:
         if (address := address_of(tensor)) in self.unaliased:

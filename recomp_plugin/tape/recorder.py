@@ -380,7 +380,8 @@ class Recorder(Packer, Mode):
 
     def can_change_unseen(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether code outside torch holds this memory; sharing with NumPy makes it fixed-size."""
-        return not is_weight(tensor) and (not storage.resizable() or self.tape.is_exposed(storage))
+        is_shared = not (storage.resizable() or address_of(tensor) in self.tape.borrowed.lone)
+        return not is_weight(tensor) and (is_shared or self.tape.is_exposed(storage))
 
     def _hand_on(self, result: Any) -> None:
         for tensor in tensors_in(result):

@@ -66,7 +66,7 @@ class Net(nn.Module):
             with torch.no_grad():
                 loss += self(self.x[: course.targets], course.targets, 2).mean()
         if course.hidden:
-            held = [torch.UntypedStorage(course.hidden)]
+            held = [torch.empty(0).untyped_storage().resize_(course.hidden)]
             x.register_hook(lambda _: held.clear())
         if course.backward == "with a penalty":
             return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
@@ -314,7 +314,7 @@ def test_the_logged_peak_is_the_allocators(loss, clears, budget):
         for _ in range(3):
             model.zero_grad(set_to_none=clears)
             peak = allocator_peak(step) + weights * (1 if clears else 2)
-            assert handle.metrics["recompute/peak_mib"] * MIB == pytest.approx(peak, rel=0.05)
+            assert handle.metrics["recompute/peak_mib"] * MIB == pytest.approx(peak, rel=0.01)
 
 
 COURSES = st.builds(
@@ -325,8 +325,6 @@ COURSES = st.builds(
     backward=st.sampled_from(["once", "once", "twice", "with a penalty"]),
     hidden=st.sampled_from([0, 0, 4 * MIB]),
 )
-# The heap that is read on a CPU also holds autograd's nodes, so a budget is judged to this much.
-NOISE = MIB // 2
 
 
 @pytest.mark.slow
@@ -353,5 +351,5 @@ def test_no_program_passes_its_budget_in_silence_or_twice_for_one_cause(kinds, o
             assert step.peak > mib * MIB
             passed.append(course)
         else:
-            assert step.peak <= mib * MIB + NOISE
+            assert step.peak <= mib * MIB
     assert len(passed) == len(set(passed))

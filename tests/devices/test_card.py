@@ -1,7 +1,7 @@
-"""CUDA's arithmetic, on a CPU that is read as a card is. The figures are an H100's."""
+"""CUDA's arithmetic, on a CPU that is counted as a card is. The figures are an H100's."""
 
-import gc
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +13,12 @@ from support import GPT, MIB, Measured, tokens
 from benchmarks.memory import allocator_peak
 from recomp_plugin import RecomputeWarning, devices
 from recomp_plugin.budget.headroom import Headroom
-from recomp_plugin.devices import Memory, Reading, cuda
+from recomp_plugin.devices import Memory, Reading, counter, cuda
 from recomp_plugin.devices.accelerator import Accelerator
+from recomp_plugin.devices.counter import open_counter
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.cuda import Cuda
+from recomp_plugin.engines.build import COUNTER
 from recomp_plugin.parallel.notices import Notices
 
 GIB = 2**30
@@ -24,30 +26,23 @@ pytestmark = pytest.mark.usefixtures("engine")
 
 
 class Card(Cpu):
-    """It holds whatever the heap has gained since ``warm_up``, and ``ballast``."""
+    """It holds the tensors that have been made since ``plug_in``."""
 
-    counts_only_tensors = True
     margin, prediction_margin, granule = Cuda.margin, Cuda.prediction_margin, Cuda.granule
     fragments, defragment = Cuda.fragments, Cuda.defragment
-    capacity, ballast, retries, failures = 16 * GIB, 0, 0, 0
+    capacity, retries, failures = 16 * GIB, 0, 0
 
-    empty, blocks, mark_bytes = 0, 1.0, 0
-
-    def warm_up(self, run):
-        """The math libraries grow their buffers, which are no tensors, in a plain run."""
-        run()
-        gc.collect()
-        self.empty = super().read().allocated
+    def plug_in(self):
+        self.counter = open_counter(self, COUNTER.if_any())
 
     def read(self):
-        allocated = int((super().read().allocated - self.empty) * self.blocks) + self.ballast
-        return Reading(allocated, self.mark_bytes, retries=self.retries, failures=self.failures)
+        return Reading(retries=self.retries, failures=self.failures)
 
     def marks_trials(self):
         return torch.backends.cudnn.benchmark
 
     def memory(self):
-        return Memory(self.capacity, self.capacity - self.read().allocated)
+        return Memory(self.capacity, self.capacity - self.counter.read()[0])
 
 
 @pytest.fixture
@@ -62,26 +57,18 @@ def settings(monkeypatch):
 
 @pytest.fixture
 def card(monkeypatch, settings):
-    with attach(model := GPT()):  # What the plugin imports comes first.
-        Measured(model, lambda: model(tokens(), tokens()))
     monkeypatch.setitem(devices.DEVICES, "cpu", Card)
     devices.device_for.cache_clear()
-    yield devices.device_for(torch.device("cpu"))
+    card = devices.device_for(torch.device("cpu"))
+    card.plug_in()
+    yield card
+    card.counter.close()
     devices.device_for.cache_clear()
 
 
-def on_card(card):
+def on_card():
     """A model whose plain step takes 66 MiB, and that can give them up a little at a time."""
-
-    def make():
-        return GPT(8, 128, fused=True, dropout=0.0), tokens(4, 256)
-
-    def run():
-        model, batch = make()
-        Measured(model, lambda: model(batch, batch))
-
-    card.warm_up(run)
-    return make()
+    return GPT(8, 128, fused=True, dropout=0.0), tokens(4, 256)
 
 
 def predicted(handle):
@@ -101,7 +88,6 @@ def test_logits_that_the_caller_holds_count_once(card):
             loss.backward()
             model.zero_grad()
 
-    card.warm_up(lambda: (run(), handles.pop().remove()))
     real = allocator_peak(run)
     assert real <= predicted(handles[0]) <= 1.07 * real  # It was 2,949 MiB for 2,403.
 
@@ -119,20 +105,18 @@ def test_optimizer_state_from_before_attaching_counts_once(card):
             optimizer.step()
             optimizer.zero_grad()
 
-    card.warm_up(lambda: (run(), handles.pop().remove()))
     real = allocator_peak(run)
     assert real <= predicted(handles[0]) <= 1.07 * real  # It was 1,806 MiB for 1,228.
 
 
 @pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 def test_tensors_made_later_count_against_memory_and_not_against_activations(card):
-    model, batch = on_card(card)
+    model, batch = on_card()
 
     def peaks(**budget):
-        card.ballast = 0
         with attach(model, cost="flops", **budget):
             before = [Measured(model, lambda: model(batch, batch)).peak for _ in range(2)]
-            card.ballast = 12 * MIB
+            _ballast = torch.empty(12 * MIB, dtype=torch.uint8)
             return before[-1], Measured(model, lambda: model(batch, batch)).peak
 
     before, after = peaks(activation_budget=30 * MIB)
@@ -152,42 +136,49 @@ def test_blocks_are_counted_larger_than_their_tensors():
 
 
 @pytest.mark.slow
-def test_plans_settle_on_an_allocator_whose_blocks_are_larger_throughout(card):
-    model, batch = on_card(card)
-    card.blocks, budget = 1.15, 50 * MIB
+def test_plans_settle_on_an_allocator_whose_blocks_are_larger_throughout(card, monkeypatch):
+    (model, batch), budget, read = on_card(), 50 * MIB, counter._EveryAllocation.read
     with attach(model, activation_budget=budget, cost="flops"):
+        Measured(model, lambda: model(batch, batch))
+        monkeypatch.setattr(
+            counter._EveryAllocation, "read", lambda self: [int(1.15 * n) for n in read(self)]
+        )
         peaks = [Measured(model, lambda: model(batch, batch)).peak for _ in range(10)]
-    assert max(peaks) * card.blocks <= budget
+    assert max(peaks) * 1.15 <= budget
     assert peaks[-3] == peaks[-2] == peaks[-1] > 0.75 * budget
 
 
 @pytest.mark.parametrize("is_a_trial", [False, True])
-def test_a_peak_between_readings_shows_in_the_high_water_mark(card, is_a_trial):
-    model, batch = on_card(card)
-    with attach(model, memory_budget=200 * MIB) as handle:
-        Measured(model, lambda: model(batch, batch))
-        model.head.register_forward_hook(lambda *_: setattr(card, "mark_bytes", 300 * MIB))
-        flags = torch.backends.cudnn.flags(enabled=True, benchmark=is_a_trial)
-        with flags, warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
+def test_a_librarys_trials_between_steps_are_no_overrun(card, is_a_trial):
+    model, batch = on_card()
+    flags = torch.backends.cudnn.flags(enabled=True, benchmark=is_a_trial)
+    with (
+        flags,
+        attach(model, memory_budget=200 * MIB),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        warnings.simplefilter("always")
+        for _ in range(2):
             Measured(model, lambda: model(batch, batch))
-    overruns = [w for w in said if "300.0 MiB, past the memory_budget of 200.0" in str(w.message)]
-    assert len(overruns) == (handle.metrics["recompute/peak_mib"] == 300) == (not is_a_trial)
+        torch.empty(300 * MIB, dtype=torch.uint8)
+        Measured(model, lambda: model(batch, batch))
+    assert sum("past the memory_budget of 200.0" in str(w.message) for w in said) == (
+        not is_a_trial
+    )
 
 
-def test_workspace_is_seen_by_an_allocator_that_counts_nothing_as_freed():
-    """Under cudaMallocAsync, 588 MiB was predicted and 650 real."""
+def test_with_no_counter_workspace_is_bounded_by_torchs_statistics():
+    """Under cudaMallocAsync, which counts nothing as freed, 588 MiB was predicted and 650 real."""
 
-    class Scripted(Accelerator):
-        def __init__(self, reading):
-            self.read = lambda: reading
+    def workspace(*readings):
+        device = SimpleNamespace(torch_device=torch.device("cpu"), read=iter(readings).__next__)
+        statistics = open_counter(device, None)
+        level, peak = statistics.read()
+        return peak - level + statistics.doubt
 
-    def workspace(before, after):
-        return Scripted(after).workspace(before, None, (), {}, None)
-
-    assert workspace(Reading(500, 520), Reading(588, 650)) == [62]
-    assert workspace(Reading(500, 900, 40), Reading(588, 900, 102)) == [62]
-    assert workspace(Reading(500, 900, 40), Reading(588, 900, 40)) == [0]
+    assert workspace(Reading(500, 520), Reading(588, 650)) == 62
+    assert workspace(Reading(500, 900, 40), Reading(588, 900, 102)) == 62
+    assert workspace(Reading(500, 900, 40), Reading(588, 900, 40)) == 0
 
 
 def test_a_plan_near_the_limit_switches_expandable_segments_on_and_says_so(card, settings):
@@ -205,7 +196,7 @@ def test_a_plan_near_the_limit_switches_expandable_segments_on_and_says_so(card,
 def test_the_users_own_settings_stand_and_changing_shapes_get_room(card, settings, own, is_wider):
     """With 15.0 GiB allocated and 15.8 reserved, a card of 16 ran out."""
     settings.append(own)
-    model, _ = on_card(card)
+    model, _ = on_card()
     card.capacity = 70 * MIB
     with attach(model, max_rho=0, cost="flops") as handle:
         for length in (256, 256, 248, 240):
@@ -222,7 +213,7 @@ def test_the_default_margin_covers_what_fixed_shapes_reserve():
 
 def test_each_retry_leaves_more_room(card, settings):
     settings.append("expandable_segments:True")
-    (model, batch), peaks = on_card(card), []
+    (model, batch), peaks = on_card(), []
     card.capacity = 70 * MIB
     with attach(model, max_rho=0, cost="flops"):
         for card.retries in (0, 0, 3, 3, 4):

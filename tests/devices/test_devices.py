@@ -8,6 +8,7 @@ from recomp_plugin import ConfigError, attach, devices
 from recomp_plugin.devices import CPU, Work
 from recomp_plugin.devices.cpu import Cpu
 from recomp_plugin.devices.roofline import Roofline
+from recomp_plugin.engines.build import COUNTER
 
 
 class Lagging(Cpu):
@@ -39,7 +40,7 @@ def test_a_call_is_priced_by_its_bytes_or_its_flops_and_never_by_the_hosts_time(
     assert (large, thin, deeper) == pytest.approx((2 * small, small, 2 * deep))
 
 
-def test_a_budget_is_refused_by_name_where_the_allocator_cannot_be_read(lagging):
-    lagging.counts_allocations = False
+def test_a_budget_is_refused_by_name_where_the_allocator_cannot_be_read(lagging, monkeypatch):
+    monkeypatch.setattr(COUNTER, "if_any", lambda: None)
     with pytest.raises(ConfigError, match="cannot be held on cpu"):
         attach(GPT(), memory_budget="1GB")

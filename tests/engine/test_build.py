@@ -1,7 +1,9 @@
 """Building the native engine, in real processes. A script stands in for the compiler's minute."""
 
+import graphlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 # Waits for the file `go`, then gives the library that the real compiler made.
 COMPILER = """#!/bin/sh
+case "$*" in *counter.cpp*) while [ "$1" != -o ]; do shift; done; exec cp "{counter}" "$2";; esac
 echo $$ >> "{folder}/runs"
 while [ "$1" != -o ]; do shift; done
 head -c 1000 "{library}" > "$2"
@@ -49,7 +52,8 @@ print(json.dumps([engines, [str(warning.message) for warning in said]]))
 def start(tmp_path):
     """Start Python with an empty cache and the stand-in compiler."""
     compiler = tmp_path / "compiler"
-    compiler.write_text(COMPILER.format(folder=tmp_path, library=build.library_path()))
+    libraries = {"library": build.ENGINE.path, "counter": build.COUNTER.path}
+    compiler.write_text(COMPILER.format(folder=tmp_path, **libraries))
     compiler.chmod(0o755)
     defaults = {
         "CXX": str(compiler),
@@ -113,6 +117,36 @@ def test_with_no_compiler_there_is_one_notice_and_training_goes_on(start):
     assert set(engines) == {"python"}
     assert len(said) == 1
     assert all(part in said[0] for part in ("nothing++", "Install g++", "engine='python'"))
+    assert "Memory is not measured" in said[0]
+
+
+BUDGET = """
+import json, warnings
+from support import GPT, Measured, tokens
+from recomp_plugin import attach
+
+model, batch = GPT(), tokens()
+plain = Measured(model, lambda: model(batch, batch))
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("always")
+    handle = attach(model, activation_budget=plain.peak // 2, engine="python")
+    steps = [Measured(model, lambda: model(batch, batch)) for _ in range(3)]
+assert all(step.equals(plain) and step.peak <= plain.peak // 2 for step in steps)
+print(json.dumps([str(w.message) for w in said if "Recompute" in w.category.__name__]))
+"""
+
+
+def test_a_budget_waits_for_the_counter_and_holds_by_a_margin_with_no_compiler(start, tmp_path):
+    (said,) = json.loads(output_of(start("-c", BUDGET, CXX="nothing++")).splitlines()[-1])
+    assert "nothing++" in said and "margin of 10%" in said
+    assert output_of(start("-c", BUDGET)).endswith("[]\n")
+    assert [path.name for path in tmp_path.glob("cache/*/*/*.so")] == ["recomp_counter.so"]
+
+
+def test_no_header_includes_itself_by_any_route():
+    folder = build.ENGINE.source.parent
+    includes = {p.name: re.findall(r'#include "(.+)"', p.read_text()) for p in folder.iterdir()}
+    assert set(graphlib.TopologicalSorter(includes).static_order()) == set(includes)
 
 
 @pytest.mark.parametrize(
@@ -143,9 +177,14 @@ def test_python_never_compiles_and_native_fails_with_the_reason(start):
 
 @pytest.mark.slow
 def test_processes_that_start_together_build_once(start, tmp_path):
-    processes = [start() for _ in range(3)]
+    script = (
+        "from recomp_plugin.engines.build import ENGINE\n"
+        "built = ENGINE.start(); print('started', flush=True); built.result(); print('is ready')"
+    )
+    processes = [start("-c", script) for _ in range(3)]
+    # One that came late would just find the library, with or without a lock.
+    assert all(process.stdout.readline() == "started\n" for process in processes)
     wait_until((tmp_path / "runs").exists)
-    time.sleep(1)
     (tmp_path / "go").touch()
     assert all("is ready" in output_of(process) for process in processes)
     assert len((tmp_path / "runs").read_text().split()) == 1
@@ -154,9 +193,10 @@ def test_processes_that_start_together_build_once(start, tmp_path):
 @pytest.mark.slow
 def test_a_killed_build_leaves_no_orphan_and_blocks_nothing(start, tmp_path):
     process = start()
-    wait_until(lambda: list(tmp_path.glob("cache/*/*/partial")))
+    wait_until((tmp_path / "runs").exists)
     children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     assert int((tmp_path / "runs").read_text()) in children
+    wait_until(lambda: list(tmp_path.glob("cache/*/*/partial")))
     process.kill()
     wait_until(lambda: not any(map(is_running, children)))
     (tmp_path / "go").touch()
@@ -173,7 +213,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_library_is_built_again(start, tmp_path, damage):
-    own = build.library_path()
+    own = build.ENGINE.path
     damaged = tmp_path / "cache" / own.relative_to(own.parents[2])
     shutil.copytree(own.parent, damaged.parent)
     damaged.write_bytes(DAMAGES[damage](own.read_bytes()))
@@ -190,12 +230,13 @@ def test_headers_are_found_in_a_conda_environment(tmp_path, monkeypatch):
     monkeypatch.setattr(build.torch, "__file__", str(home / "__init__.py"))
     monkeypatch.setattr(build, "_run_tethered", lambda command, _: commands.append(command))
     (tmp_path / "partial").touch()
-    build.compile_library(tmp_path / "library", ["sh"])
+    build.ENGINE.compile(tmp_path / "library", ["sh"])
     assert {str(tmp_path / "include"), f"-L{tmp_path / 'lib'}"} <= set(commands[0])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(shutil.which("c++") is None, reason="needs a compiler")
-def test_it_compiles_without_warnings(tmp_path):
-    build.compile_library(tmp_path / "library", ["c++"], ["-Wall", "-Wextra"])
+@pytest.mark.parametrize("library", ["ENGINE", "COUNTER"])
+def test_it_compiles_without_warnings(library, tmp_path):
+    getattr(build, library).compile(tmp_path / "library", ["c++"], ["-Wall", "-Wextra"])
     assert (tmp_path / "build.log").read_text() == ""

@@ -59,6 +59,41 @@ def test_an_input_that_autograd_saves_is_only_copied_once_it_has_an_alias(route)
         assert allocator_held(lambda: model(x).mean()) < 1.1 * x.nbytes
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.register_buffer("table", torch.rand(256, 64))
+
+    def forward(self, x):
+        return (super().forward(x) * self.table).sin()
+
+
+@pytest.mark.parametrize("route", ["was read", "array", "old array", "old alias", "NumPy's own"])
+def test_a_buffer_that_autograd_saves_is_only_copied_while_it_has_an_alias(route):
+    def gradients(**options):
+        torch.manual_seed(0)
+        model, x, found = nn.Sequential(Scaled(), Scaled(), Scaled()), torch.randn(256, 64), []
+        with attach(model, **options):
+            for _ in range(4):
+                table, alias = model[1].table, None
+                if route == "NumPy's own":
+                    model[1].table = torch.from_numpy(alias := table.numpy().copy())
+                elif route != "array":
+                    alias = table.data if route == "old alias" else table.numpy()
+                alias = None if route == "was read" else alias
+                loss = model(x).mean()
+                alias = table.numpy() if route == "array" else alias
+                if alias is not None:
+                    alias[-1, -2] += 1
+                found += torch.autograd.grad(loss, [*model.parameters()])
+                del alias
+            return found, allocator_held(lambda: model(x).mean()) / x.nbytes
+
+    (ours, held), (plain, _) = gradients(policy="full"), gradients(policy="none")
+    assert all(map(torch.equal, ours, plain))
+    assert held < 2.1 or route == "NumPy's own"
+
+
 class Lookup(nn.Linear):
     def __init__(self, dtype, rows):
         super().__init__(64, 64)

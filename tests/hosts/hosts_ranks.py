@@ -16,12 +16,14 @@ from pathlib import Path
 import engines
 import torch.distributed as dist
 from hosts_allocator import count_every_thread
+from prices import fix_prices
 
 from recomp_plugin import RecomputeWarning
 
 
 def main(folder, engine, *names):
     count_every_thread()
+    fix_prices()
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     os.chdir(folder)
     for name in names:

@@ -63,7 +63,7 @@ def test_a_cpp_extension_finds_memory(tmp_path):
 
 
 def test_with_no_native_engine_foreign_code_gets_an_error_and_no_null_pointer(monkeypatch):
-    monkeypatch.setattr("recomp_plugin.loss_head.head.extension_if_any", lambda: None)
+    monkeypatch.setattr("recomp_plugin.engines.build.ENGINE.if_any", lambda: None)
     for name in ("capsule", "address", "data"):
         ours, theirs = (run(USES[name], WHEN[1], options) for options in (DEFERRING, None))
         assert ours[1:] == theirs[1:] and ours[0] in (theirs[0], (False, "error"))

@@ -15,12 +15,19 @@ class Borrowed {
   py::object is_weight;
 
   // The step's graph has the nodes from `first_node` on.
-  void begin_layer(int64_t round, int64_t first_node, py::handle arguments) {
+  void begin_layer(int64_t round, int64_t first_node, py::handle arguments, py::handle buffers) {
     if (std::exchange(round_, round) != round) copies_.clear();
     own_.clear();
     older_.clear();
     unaliased_.clear();
+    sort(buffers, first_node, 0);
+    lone_ = unaliased_;
     sort(arguments, first_node, 0);
+  }
+
+  // Sharing memory with NumPy makes it fixed-size.
+  bool may_be_shared(const Storage& storage) const {
+    return !storage.resizable() && !has(lone_, storage.unsafeGetStorageImpl());
   }
 
   bool is_unaliased(const at::Tensor& tensor) const { return has(unaliased_, address_of(tensor)); }
@@ -129,7 +136,7 @@ class Borrowed {
 
   int64_t round_ = -1;
   // Of the running layer; and of the step, where `others_` are known to be no weights.
-  std::vector<Address> own_, older_, unaliased_;
+  std::vector<Address> own_, older_, unaliased_, lone_;
   std::vector<Address> spared_, others_;
   std::unordered_multimap<Address, Copy> copies_;
 };

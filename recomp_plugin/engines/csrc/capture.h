@@ -226,8 +226,8 @@ class Capture {
     input.anchor.storage = storage;
     input.anchor.version = Version(tensor);
     input.anchor.probed = probe(storage, input.geometry);
-    // Sharing memory with NumPy makes it fixed-size.
-    if (must_copy || ((!storage.resizable() || tape_.is_exposed(storage)) && !is_weight(tensor))) {
+    const bool is_shared = tape_.borrowed.may_be_shared(storage) || tape_.is_exposed(storage);
+    if (must_copy || (is_shared && !is_weight(tensor))) {
       input.snapshot();
     } else {
       input.anchor.is_borrowed = recipe->op && tape_.borrowed.includes(tensor);

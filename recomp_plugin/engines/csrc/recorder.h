@@ -38,8 +38,8 @@ class Recorder : public Observer {
         capture_(*tape_, layer_, chained),
         on_write_(std::move(on_write)) {}
 
-  void begin(int64_t round, int64_t first_node, py::handle arguments) {
-    tape_->borrowed.begin_layer(round, first_node, arguments);
+  void begin(int64_t round, int64_t first_node, py::handle arguments, py::handle buffers) {
+    tape_->borrowed.begin_layer(round, first_node, arguments, buffers);
     tape_->recording_thread = std::this_thread::get_id();
     start();
   }
