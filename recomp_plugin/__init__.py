@@ -28,7 +28,7 @@ _HOMES = {
     "SelectiveRecomputeCallback": "integrations.transformers",
     "plan_model": "offline.plan_model",
     "Plan": "report.plan",
-    "Handle": "runtime.handle",
+    "Handle": "step.handle",
 }
 
 # SelectiveRecomputeCallback is left out, so that ``import *`` works without transformers.

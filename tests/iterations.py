@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     peak: int
     logged: float
     warnings: list
+    kept: float
 
 
 class Run:
@@ -103,7 +104,8 @@ class Run:
                     except BudgetError as error:
                         return outcomes, error.with_traceback(None)
                 logged = handle.metrics["recompute/peak_mib"] * 2**20
-                outcomes.append(Outcome(peak, logged, [str(each.message) for each in said]))
+                kept = handle.metrics["recompute/kept_mib"]
+                outcomes.append(Outcome(peak, logged, [str(each.message) for each in said], kept))
         return outcomes, None
 
 
@@ -139,7 +141,7 @@ def check_random_iterations(seed, device="cpu", scale=1):
         # On a CPU the profiler sees one thread alone.
         if device != "cpu" or iteration.teacher != "in a thread":
             assert abs(outcome.logged / outcome.peak - 1) < 0.01, iteration
-        assert (max(outcome.peak, outcome.logged) > budget) == bool(outcome.warnings), iteration
+        assert (max(outcome.peak, outcome.logged) > budget) == bool(outcome.warnings), outcome
         causes += [iteration._replace(rows=0)] * bool(outcome.warnings)
     assert len(causes) == len(set(causes))
     return outcomes
@@ -156,7 +158,8 @@ class Experts(Block):
         result = self.mlp(x)
         for number, expert in enumerate(self.experts):
             (rows,) = torch.where(choice == number)
-            result = result.index_add(0, rows, expert(x[rows]))
+            if len(rows) > len(x) / 8:
+                result = result.index_add(0, rows, expert(x[rows]))
         return result
 
 

@@ -27,6 +27,6 @@ def is_in_forward(ddp: DistributedDataParallel) -> bool:
     return DistributedDataParallel._get_active_ddp_module() is ddp
 
 
-def will_rebuild_buckets(ddp: Any) -> bool:
+def will_rebuild_buckets(ddp: DistributedDataParallel) -> bool:
     """It does so once, when a backward has shown the order of the gradients."""
     return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)

@@ -36,13 +36,13 @@ from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.sizes import format_bytes
 from recomp_plugin.tape.storage import storage_of
 
-_AGAIN = "If that happens again, BudgetError will be raised."
 _TIGHTENED = (
     "it held more than the steps that it was planned from. The plan has been tightened, and if "
     "none fits such a step, BudgetError will be raised."
 )
 _ONLY_FIRST = "it was being traced or compiled, and later steps like it will not be."
-_NO_PLAN = f"no plan changes what runs there. {_AGAIN}"
+_NO_PLAN = "no plan changes what runs there. If that happens again, BudgetError will be raised."
+_NO_PLAN_AGAIN = "that is the second time, so the budget is refused."
 
 
 @dataclass
@@ -71,7 +71,10 @@ class Guard:
         notices: Notices,
     ) -> None:
         self._model, self._options, self._parallel = model, options, parallel
-        self._notices = notices
+        self._notices, self._plans = notices, plans
+        # Whether what a traced step leaves behind is made by every step; and until that is known,
+        # the least of other tensors that the next step will find if it is not.
+        self.lasting_recurs, self._other_to_come = False, 0
         self.updates = Updates(model, list_optimizers, self._before_update, self._after_update)
         self.statics = Statics(model, self.updates.optimizers(), parallel)
         self.counting = Counting(options, notices)
@@ -94,6 +97,8 @@ class Guard:
         self._overruns, self.was_refused = 0, False
         # Of the last step, until it has been judged.
         self.watch: StepWatch | None = None
+        # The last step, from its review until the next begins.
+        self.last: Finished | None = None
 
     @property
     def _is_in_step(self) -> bool:
@@ -149,9 +154,13 @@ class Guard:
         known = statics.present()
         meter.allow_for(known + passing)
         meter.start_step(passing)
-        self.watch = StepWatch(meter, statics.communication)
+        self.watch, self.last = StepWatch(meter, statics.communication), None
         budget.begin_step(statics, meter, meter.level - known - passing, held)
         budget.holds_gradients |= gradients > 0
+        if budget.other_allocated_bytes < self._other_to_come:  # So it was the caller's.
+            self.lasting_recurs = True
+            self._plans.forget()
+        self._other_to_come = 0
         # Rounded, so that a retained loss does not make every limit a new one.
         leftovers, stale = (passing - gradients) >> 12 << 12, self.updates.gradients_are_stale
         return budget.limits(statics, not gradients, leftovers, stale, outstanding)
@@ -162,10 +171,17 @@ class Guard:
         self.meter.skips_peaks = self.meter.device.marks_trials()
         return watch
 
-    def lasting_bytes(self, left: int, ran: Prediction) -> int:
-        """What a traced step has left behind that no operator made, such as a library's buffer."""
+    def note_lasting(self, left: int, ran: Prediction) -> int:
+        """Of the activations that a traced step has ``left``, those that no operator made, such as
+        a library's buffer. They will be among the other tensors of the next step."""
         known = max(ran.profile.at(ran.planner.trace.end), _bytes_alive(self._outputs))
-        return max(0, left - known - self.statics.communication_after_backward())
+        lasting = max(0, left - known - self.statics.communication_after_backward())
+        if self.lasting_recurs:
+            return 0
+        if lasting > ran.limits.margin * ran.bare_peak:
+            self._other_to_come = self.budget.other_allocated_bytes + lasting // 2
+        self.budget.add_other(lasting, self.statics)
+        return lasting
 
     def _measure_between(self, what: str) -> int:
         before, peaks = self.meter.level, [0, 0]
@@ -183,6 +199,10 @@ class Guard:
     def _before_update(self) -> None:
         if not self._is_in_step:
             self._measure_between("Work after backward")
+            # Ranks can only agree on a refusal when their next step ends.
+            if self._refused_outside and self.last is not None and not self._parallel.agrees:
+                self.was_refused = True
+                raise self._refuse_outside(self.last.ran)
 
     def _after_update(self) -> None:
         if self._is_in_step:  # It counts as the step's own.
@@ -200,22 +220,21 @@ class Guard:
     def _check_outside(self, option: str, peak: int, what: str) -> None:
         self.budget.note_floor(option, peak)
         if peak > self.budget.sizes.get(option, math.inf):
-            if option in self._exceeded_outside and self._options.rules.recomputes:
-                self._refused_outside = option
-            else:
-                self._exceeded_outside.add(option)
-                self._warn(what, option, peak, _NO_PLAN)
+            is_again = option in self._exceeded_outside and self._options.rules.recomputes
+            self._exceeded_outside.add(option)
+            self._refused_outside = option if is_again else self._refused_outside
+            self._warn(what, option, peak, _NO_PLAN_AGAIN if is_again else _NO_PLAN)
+
+    def _refuse_outside(self, ran: Prediction) -> BudgetError:
+        option, self._refused_outside = self._refused_outside, None
+        assert option is not None
+        return self.budget.refuse(option, ran, self.statics)
 
     def review(self, step: Finished, usage: Usage) -> BudgetError | None:
         """Call for a step that has not been refused for its prediction."""
-        ran, peak, outside, self._refused_outside = (
-            step.ran,
-            usage.peak,
-            self._refused_outside,
-            None,
-        )
-        if outside is not None:
-            return self.budget.refuse_outside(outside, ran, self.statics)
+        ran, peak, self.last = step.ran, usage.peak, step
+        if self._refused_outside is not None:
+            return self._refuse_outside(ran)
         if (over := self.budget.overrun(peak)) is None or not self._options.rules.recomputes:
             return None
         option, measured, limit = over
@@ -228,12 +247,17 @@ class Guard:
         surprise = Surprise(step.form, step.dims, step.input_bytes, ran, reached, room)
         return self._take_in(surprise, step, peak)
 
-    def review_later_backward(self, step: Finished) -> BudgetError | None:
-        """A backward has run through the graph that ``step`` kept."""
+    def review_later_backward(self) -> BudgetError | None:
+        """A backward has run through the graph that the last step kept."""
+        if (step := self.last) is None:
+            return None
         self.meter.read(into=(peaks := [0, 0]))
         total, activations = peaks
         peak = Peak(total, activations - self.statics.communication)
         self.peak, room = max(self.peak, total), peak.activations - step.ran.kept_bytes
+        limits = step.ran.limits
+        if limits.fresh_gradients or limits.stale_gradients:  # By then they have all arrived.
+            room += limits.gradient_bytes * (self.budget.sizes.keys() != {ACTIVATION})
         fields = step.form, step.dims, step.input_bytes, step.ran, peak.activations
         surprise = Surprise(*fields, room, is_traceable=False)
         if step.is_learning:
@@ -248,11 +272,14 @@ class Guard:
     def _take_in(self, surprise: Surprise, step: Finished, peak: Peak) -> BudgetError | None:
         over = self.budget.overrun(peak)
         assert over is not None
+        if (left := step.ran.limits.rest_bytes) and step.ran.fits:  # That was not enough.
+            surprise.room = max(surprise.room, left + over[1] - over[2])
         may_refuse = over[0] != DEVICE and (step.is_learning or bool(self.surprises))
         is_refused = may_refuse and (step.is_learning or not self._can_fit(surprise))
         self.surprises.add(surprise, step.was_traced and surprise.is_traceable)
         if is_refused:
-            return self.budget.refuse_measured(over[0], peak, step.ran, self.statics)
+            self.budget.note_least(peak)
+            return self.budget.refuse(over[0], step.ran, self.statics)
         if over[0] != DEVICE:
             self._warn("A step", over[0], over[1], _TIGHTENED)
         return None
@@ -260,7 +287,7 @@ class Guard:
     def _can_fit(self, surprise: Surprise) -> bool:
         """Whether a plan that is not in force already may fit such a step."""
         ran = surprise.ran
-        if math.isinf(self.surprises.room(surprise.dims, surprise.input_bytes)):
+        if not ran.limits.aim_activations:
             return False
         if math.isinf(surprise.room):
             return True

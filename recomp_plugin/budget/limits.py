@@ -182,8 +182,12 @@ class Budget:
         statics: Statics,
         ran: Prediction | None = None,
         measured: Peak | None = None,
+        lasting: int = 0,
     ) -> BudgetError | None:
-        """Refuse if the steps to come break a budget, or the learning step that ``ran`` has."""
+        """Refuse if the steps to come break a budget, or the learning step that ``ran`` has.
+
+        That has left ``lasting`` bytes behind, which may or may not be made again.
+        """
         self.is_checked = True
         if not self.sizes:
             return None
@@ -219,48 +223,38 @@ class Budget:
             plain = planner.plain(costs, replace(bare, fresh_gradients=is_fresh))
             needs = {o: min(needs[o], size) for o, size in self._needs(plain, statics).items()}
             failed = [option for option in failed if needs[option] > self.sizes[option]]
-        return self._refusal(failed, needs, hardest, statics, if_held)
-
-    def refuse_measured(
-        self, option: str, peak: Peak, ran: Prediction, statics: Statics
-    ) -> BudgetError | None:
-        """Refuse for a step that took more than its trace knows of, and that no plan fits."""
-        self.note_least(peak)
-        return self._refusal([option], {}, ran, statics)
-
-    def refuse_outside(self, option: str, ran: Prediction, statics: Statics) -> BudgetError | None:
-        return self._refusal([option], {}, ran, statics)
-
-    def _refusal(
-        self,
-        failed: list[str],
-        needs: dict[str, int],
-        leanest: Prediction,
-        statics: Statics,
-        if_held: int = 0,
-    ) -> BudgetError | None:
+        needs[ACTIVATION] += lasting
         for option, size in needs.items():
             self.minimums[option] = max(self.minimums[option], size)
         if not failed:
             return None
-        option = failed[0]
-        floor = self._padded(self._floors[option])
-        # In a fresh run there may be a few scalars more, and other tensors are rounded up.
-        other = _grain(self.other_allocated_bytes, statics)
-        grain = other if option == MEMORY else MemoryLimits.margin_bytes
-        self.minimums[option] = max(self.minimums[option], floor)
+        return self.refuse(failed[0], hardest, statics, if_held, is_predicted=True)
+
+    def refuse(
+        self,
+        option: str,
+        leanest: Prediction,
+        statics: Statics,
+        if_held: int = 0,
+        is_predicted: bool = False,
+    ) -> BudgetError:
+        """Unless it ``is_predicted``, nothing is known of what other options would take."""
+        floor, trace = self._floors[option], leanest.planner.trace
+        self.minimums[option] = max(self.minimums[option], self._padded(floor))
+        # In a fresh run the other tensors may be rounded up once more.
+        grain = _grain(self.other_allocated_bytes, statics) * (option == MEMORY)
         return refuse_step(
             option,
             self.sizes[option],
-            self.minimums[option] + grain,
+            self.minimums[option] + grain + trace.negligible,
             self._breakdown(leanest, statics),
             self._options,
-            leanest.planner.trace,
+            trace,
             statics.lacks_state and option == MEMORY,
             if_held * (option == MEMORY),
-            self._ways_out(option, leanest, statics),
+            self._ways_out(option, leanest, statics) if is_predicted else {},
             held_by_kernels(leanest),
-            self._floors[option] * (self._floors[option] > self.sizes[option]),
+            floor * (floor > self.sizes[option]),
         )
 
     def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:

@@ -54,6 +54,7 @@ class PlanCache:
         self._learning = learning_plan(options)
         self._forms: OrderedDict[Hashable, _FormEntry] = OrderedDict()
         self._plans: OrderedDict[Hashable, StepPlan] = OrderedDict()
+        self.is_empty = True
         self._latest: tuple[Hashable, Dims, Trace] | None = None
 
     def reprice(self, host_seconds: float) -> None:
@@ -65,6 +66,7 @@ class PlanCache:
         latest = self._latest if but_latest else None
         self._forms.clear()
         self._plans.clear()
+        self.is_empty = latest is None
         if latest is not None:
             form, dims, trace = latest
             families = OrderedDict({trace.structure(): TraceFamily(dims, trace)})
@@ -140,21 +142,28 @@ class PlanCache:
         return planner
 
     def learn(
-        self, form: Hashable, dims: Dims, trace: Trace, limits: MemoryLimits, untraced: int = 0
+        self,
+        form: Hashable,
+        dims: Dims,
+        trace: Trace,
+        limits: MemoryLimits,
+        untraced: int = 0,
+        recurs: bool = False,
     ) -> Prediction:
         """Take in a trace, and return the course that its step took.
 
-        ``untraced`` is the most that its readings include which is counted elsewhere.
+        The last two are those of ``unexplained_bytes``.
         """
         self._forms.setdefault(form, _FormEntry())
         entry = touch(self._forms, form, _FORMS)
         planner = Planner(trace, self._options, self._segment, self._host_seconds)
         ran = planner.as_traced(limits)
-        if any(sizes := unexplained_bytes(trace, ran.profile, untraced)):
+        if any(sizes := unexplained_bytes(trace, ran.profile, untraced, recurs)):
             for index, size in zip(trace.unexplained, sizes, strict=True):
                 trace.buffers[index].size = size
             planner.costs = trace.costs()
             ran = planner.same_choices(ran, planner.costs, limits)
+        self.is_empty = False
         structure, self._latest = trace.structure(), (form, dims, trace)
         if structure in entry.families:
             entry.families[structure].add(dims, trace)

@@ -67,7 +67,7 @@ class Prediction:
     # For each layer, the storages that are offloaded; empty if none are.
     offloads: Sequence[Trips] = ()
 
-    @property
+    @cached_property
     def fits(self) -> bool:
         return self.profile.excess <= 0
 

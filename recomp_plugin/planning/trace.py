@@ -236,6 +236,8 @@ class Trace:
     gaps: list[int] = field(default_factory=list)
     # Buffers that follow one another through the step, for what it showed and no operator did.
     unexplained: list[int] = field(default_factory=list)
+    # The most of that which was too small to be entered.
+    negligible: int = 0
     # An empty buffer just before backward, for ``with_rest``.
     rest: int = 0
 

@@ -28,24 +28,31 @@ def stretches(trace: Trace) -> list[tuple[float, float]]:
     return list(pairwise(sorted(marks)))
 
 
-def unexplained_bytes(trace: Trace, profile: Profile, untraced: int) -> list[int]:
+def unexplained_bytes(trace: Trace, profile: Profile, untraced: int, recurs: bool) -> list[int]:
     """A size for each of ``trace.unexplained``. ``profile`` is the course that the step took.
 
-    ``untraced`` is the most that the readings include which is counted elsewhere.
+    ``untraced`` is the most that the readings include which is counted elsewhere. What stays when
+    the step is over is taken for a library's buffer that is made once, unless it ``recurs``.
     """
     sizes = np.zeros(len(trace.unexplained))
     if trace.readings and trace.unexplained:
         times, levels, peaks = np.array(trace.readings).T
         model, cells = profile.activations, profile.cells(times + _AFTER_WORKSPACE)
         highest = np.maximum(np.maximum.reduceat(model, np.append(0, cells))[:-1], model[cells])
-        # What stays when the step is over is a library's buffer, and no later step makes it again.
-        lasting = max(0.0, levels[-1] - model[cells[-1]])
+        lasting = 0.0 if recurs else max(0.0, levels[-1] - model[cells[-1]])
         births = np.array([trace.buffers[index].born for index in trace.unexplained])
         which = np.searchsorted(births, times, side="right") - 1
         # A peak came at some time since the last reading, and a single moment must reach it.
         is_moment = np.diff(births, append=trace.end)[which] <= 1
         reached = np.where(is_moment & (peaks > highest), model[profile.cells(times)], highest)
-        excess = np.maximum(levels - model[cells], peaks - reached) - lasting - untraced
-        np.maximum.at(sizes, which, excess)
-        sizes[sizes <= _NEGLIGIBLE * profile.activation_peak] = 0
+        excess = np.maximum(levels - model[cells], peaks - reached)
+        # A layer's backward has all that it saved in memory under any plan, so its peak decides.
+        tops = np.zeros(len(sizes))
+        np.maximum.at(tops, which, highest)
+        in_layer = (times >= min(trace.first_reads(), default=trace.end)) & ~is_moment
+        excess = np.where(in_layer, peaks - tops[which], excess)
+        np.maximum.at(sizes, which, excess - lasting - untraced)
+        is_small = sizes <= _NEGLIGIBLE * profile.activation_peak
+        trace.negligible = int(sizes[is_small].max(initial=0))
+        sizes[is_small] = 0
     return [int(size) for size in sizes]

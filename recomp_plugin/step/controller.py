@@ -95,7 +95,6 @@ class Controller:
         # Input signatures that need no tracing. Off for good once one hides two layer shapes.
         self._settled: OrderedDict[Hashable, None] = OrderedDict()
         self._entries_mislead = False
-        self._last: Finished | None = None
         self._release_overrides = weakref.finalize(
             self, patches.COMPOSITE_OVERRIDES.release, id(self)
         )
@@ -140,10 +139,12 @@ class Controller:
         self._clock.start()
         statics, device, outstanding = guard.statics, guard.statics.device, outstanding_bytes()
         guard.headroom.note_start(device.read(), self._unfinished)
-        self._unfinished = self._last = None
+        self._unfinished = None
         if outstanding:  # A compiled layer's level never comes down again.
             outstanding = _round_up(outstanding) * (options.has_budget and not is_compiled)
         limits = guard.begin_step(outstanding)
+        if self._plans.is_empty:
+            self._settled.clear()
         # Only a learning step makes sure of each draw.
         must_learn = self._threads.are_more() and self._hazards.draws and not device.is_asynchronous
         if options.offloads and (self._link is None or self._link.device is not device):
@@ -274,12 +275,10 @@ class Controller:
             guard.budget.note_growth(usage.growth, guard.statics)
         if result.trace is not None and context.form is not None:
             ran = self._learn_trace(context, result.trace)
-            # That is no activation, and will be there before the next step.
-            lasting = guard.lasting_bytes(usage.left, ran)
-            guard.budget.add_other(lasting, guard.statics)
+            lasting = guard.note_lasting(usage.left, ran)
             usage = watch.usage(lasting)
             guard.surprises.take_in_trace(context.form)
-            planned, ran, refusal = self._plan_from_trace(context, ran, usage.peak)
+            planned, ran, refusal = self._plan_from_trace(context, ran, usage.peak, lasting)
         elif planned is not None:
             if result.lean_calls:
                 ran = planned.planner.leaner(planned, result.lean_calls)
@@ -290,17 +289,14 @@ class Controller:
         if ran is not None:
             fields = context.form, context.dims, context.signature.size, ran
             flags = result.trace is not None, plan.prediction is None, context.is_preparing
-            self._last = Finished(*fields, *flags)
-            refusal = refusal or guard.review(self._last, usage)
+            refusal = refusal or guard.review(Finished(*fields, *flags), usage)
         return planned, ran, refusal
 
     def note_later_backward(self) -> None:
         """Another backward has run through the graph that the last step kept."""
-        guard = self.guard
-        if self._last is not None:
-            refusal = guard.review_later_backward(self._last)
-            self.reporter.note_peak(guard.peak)
-            self._raise(refusal)
+        refusal = self.guard.review_later_backward()
+        self.reporter.note_peak(self.guard.peak)
+        self._raise(refusal)
 
     def _limits_now(self, context: StepContext) -> MemoryLimits:
         old, guard = context.limits, self.guard
@@ -314,10 +310,12 @@ class Controller:
         guard = self.guard
         guard.budget.follow_device(guard.statics, guard.meter)
         limits, untraced = self._limits_now(context), guard.statics.communication
-        return self._plans.learn(context.form, context.dims, trace, limits, untraced)
+        return self._plans.learn(
+            context.form, context.dims, trace, limits, untraced, guard.lasting_recurs
+        )
 
     def _plan_from_trace(
-        self, context: StepContext, ran: Prediction, peak: Peak
+        self, context: StepContext, ran: Prediction, peak: Peak, lasting: int
     ) -> tuple[Prediction, Prediction, BudgetError | None]:
         before, limits = context.plan.prediction, self._limits_now(context)
         budget, statics = self.guard.budget, self.guard.statics
@@ -329,7 +327,7 @@ class Controller:
         # A learning step that held its logits could have done without, so it sets no minimum.
         had_choice = not self.options.exact and ran.loss_head is LossHead.RESIDENT
         binds = before is None and not had_choice
-        refusal = budget.check_step(planned, statics, *((ran, peak) if binds else ()))
+        refusal = budget.check_step(planned, statics, *((ran, peak, lasting) if binds else ()))
         if refusal is None:
             feedback.warn_of_layers(self.notices, planned)
         if refusal is None and not planned.fits:

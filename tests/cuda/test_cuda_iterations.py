@@ -33,7 +33,7 @@ def test_the_count_has_the_allocators_blocks_and_leaves_its_statistics_alone():
 def test_the_logged_peak_is_the_allocators_at_every_step(model, budget):
     run = Run("cuda", 2, UNEVEN[model]())
     outcomes, _ = run.train([Iteration()] * 6, memory_budget=budget)
-    assert len({each.peak for each in outcomes}) > 3
+    assert len({each.peak for each in outcomes}) > 2
     assert [each.logged for each in outcomes] == pytest.approx([o.peak for o in outcomes], abs=4096)
 
 

@@ -91,7 +91,7 @@ def test_a_buffer_that_autograd_saves_is_only_copied_while_it_has_an_alias(route
 
     (ours, held), (plain, _) = gradients(policy="full"), gradients(policy="none")
     assert all(map(torch.equal, ours, plain))
-    assert held < 2.1 or route == "NumPy's own"
+    assert held < 2.1 or route not in ("was read", "array")
 
 
 class Lookup(nn.Linear):

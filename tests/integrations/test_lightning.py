@@ -173,10 +173,10 @@ def test_the_tuner_searches_with_recomputation_under_attach(tmp_path):
 def test_setup_is_printed_before_the_measured_plan(capsys):
     fit(Module, [SelectiveRecompute()], max_steps=2)
     output = capsys.readouterr().out
-    parts = ["3 layers of Block", "Static state", "Device limit", "Tier"]
+    parts = ["3 layers of Block", "Static state", "Device limit", "Engine:"]
     positions = [output.index(part) for part in parts]
     assert positions == sorted(positions)
-    assert output.count("Static state") == output.count("Tier") == 1
+    assert output.count("Static state") == output.count("Engine:") == 1
     assert "Provisional" not in output
 
 
