@@ -19,23 +19,26 @@ from omegaconf import OmegaConf
 from recomp_plugin.demo.app import app_dir
 
 GROUP = "recompute"
+BASE = "recompute_base"
 SCHEME = "recomp-plugin"
 
 
 class RecomputeConfigSource(ConfigSource):
-    """A view of ``conf/`` in which only the ``recompute`` group exists."""
+    """A view of ``conf/`` with only the ``recompute`` group and, unlisted, its files' base."""
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
-        files = sorted((app_dir() / "conf" / GROUP).glob("*.yaml"))
-        self._files = {f"{GROUP}/{file.stem}": file for file in files}
+        conf = app_dir() / "conf"
+        self._choices = sorted(file.stem for file in (conf / GROUP).glob("*.yaml"))
+        names = [BASE, *(f"{GROUP}/{choice}" for choice in self._choices)]
+        self._files = {name: conf / f"{name}.yaml" for name in names}
 
     @staticmethod
     def scheme() -> str:
         return SCHEME
 
     def available(self) -> bool:
-        return bool(self._files)
+        return bool(self._choices)
 
     def is_group(self, config_path: str) -> bool:
         return config_path.strip("/") in ("", GROUP)
@@ -59,7 +62,7 @@ class RecomputeConfigSource(ConfigSource):
         if folder == "" and results_filter in (None, ObjectType.GROUP):
             return [GROUP]
         if folder == GROUP and results_filter in (None, ObjectType.CONFIG):
-            return [file.stem for file in self._files.values()]
+            return self._choices.copy()
         return []
 
     def _file(self, config_path: str) -> Path | None:

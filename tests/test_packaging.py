@@ -134,7 +134,7 @@ def test_a_users_app_sees_the_recompute_group_alone_and_stays_light(scripts, tmp
     assert seen["config"]["recompute"]["policy"] == "selective"
     assert seen["config"]["recompute"]["memory_budget"] == "2GiB"
     assert sorted(seen["groups"]) == ["hydra", "recompute"]
-    assert "config" not in seen["root"]
+    assert not {"config", "recompute_base"} & set(seen["root"])
     assert seen["policies"] == POLICIES
     assert seen["heavy"] == []
 
@@ -149,6 +149,14 @@ def test_a_users_own_recompute_file_wins(scripts, tmp_path):
     (tmp_path / "conf" / "recompute" / "full.yaml").write_text("mine: true\n")
     seen = user_app(scripts, tmp_path, "+recompute=full")
     assert seen["config"]["recompute"] == {"mine": True}
+
+
+def test_a_users_own_file_extends_one_policy_and_changes_no_other(scripts, tmp_path):
+    (tmp_path / "conf" / "recompute").mkdir(parents=True)
+    (tmp_path / "conf" / "recompute" / "selective.yaml").write_text("defaults: [full]\nmax_rho: 7")
+    seen = user_app(scripts, tmp_path, "+recompute=selective", "+recompute@other=sqrt")["config"]
+    assert (seen["recompute"]["policy"], seen["recompute"]["max_rho"]) == ("full", 7)
+    assert seen["other"] == seen["recompute"] | {"policy": "sqrt", "max_rho": 50}
 
 
 @pytest.mark.slow
@@ -168,7 +176,7 @@ def test_install_from_a_git_url(tmp_path):
 def test_an_editable_install_follows_the_checkout(tmp_path):
     source = copy_source(tmp_path / "source")
     scripts = install(tmp_path / "environment", "-e", source)
-    config = source / "conf" / "recompute" / "selective.yaml"
+    config = source / "conf" / "recompute_base.yaml"
     config.write_text(config.read_text().replace("max_rho: 50", "max_rho: 7"))
     (source / "train.py").write_text("print('edited', __name__)\n")
     seen = user_app(scripts, tmp_path, "+recompute=selective")

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from recomp_plugin import ConfigError, Options
@@ -18,16 +19,29 @@ CONF = Path(__file__).resolve().parents[2] / "conf"
 TINY = ("model.layers=2", "model.hidden=16", "model.heads=2", "model.seq_len=24")
 
 
-def settings(*overrides):
+def composed(*overrides):
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        return check_settings(compose("config", ["output_dir=unused", *overrides]))
+        return compose("config", ["output_dir=unused", *overrides])
+
+
+def settings(*overrides):
+    return check_settings(composed(*overrides))
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_each_policy_file_holds_every_option_at_its_default(policy):
-    keys = OmegaConf.to_container(OmegaConf.load(CONF / "recompute" / f"{policy}.yaml"))
+def test_each_policy_gives_every_option_at_its_default(policy):
+    keys = OmegaConf.to_container(composed(f"recompute={policy}").recompute)
     assert keys.pop("_target_") == "recomp_plugin.SelectiveRecompute"
     assert keys == asdict(Options(policy=policy))
+    assert settings(f"recompute={policy}", "recompute.max_rho=8").recompute.max_rho == 8
+
+
+def test_the_policies_are_the_only_choices_that_help_lists():
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        assert sorted(loader.list_groups("")) == ["data", "hydra", "model", "recompute", "trainer"]
+        assert loader.list_groups("recompute") == []
+        assert loader.get_group_options("recompute") == sorted(POLICIES)
 
 
 @pytest.mark.parametrize(
