@@ -14,7 +14,6 @@ from recomp_plugin.demo.text import load_text
 TEXTS = {
     "english": "The café is open.\nIt closes at nine.\n\n\tCome early! 🙂\n" * 20,
     "russian": "Кафе открыто.\nЗакрывается в девять.\n" * 20,  # noqa: RUF001
-    # 一 and 上 hold the bytes of NUL and of a newline, which mislead a count of raw bytes.
     "chinese": "上海的天气一直很好。我们一起去公园散步。\n" * 20,
 }
 
@@ -28,14 +27,31 @@ def saved(tmp_path):
     return save
 
 
-@pytest.mark.parametrize("language", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_every_unicode_form_reads_as_the_clean_text(saved, language, encoding):
-    text = TEXTS[language]
+def forms(text, encoding):
     for mark in ("", "\ufeff"):
         for line_end in ("\n", "\r\n", "\r"):
-            raw = (mark + text.replace("\n", line_end)).encode(encoding)
-            assert load_text(saved(raw)) == text.encode(), (mark, line_end)
+            yield (mark + text.replace("\n", line_end)).encode(encoding)
+
+
+@pytest.mark.parametrize("language", TEXTS)
+def test_utf8_reads_as_the_clean_text(saved, language):
+    for raw in forms(TEXTS[language], "utf-8"):
+        assert load_text(saved(raw)) == load_text(saved(raw), "utf-8") == TEXTS[language].encode()
+
+
+@pytest.mark.parametrize("language", TEXTS)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wider_unicode_is_refused_until_it_is_named(saved, language, encoding):
+    for raw in forms(TEXTS[language], encoding):
+        with pytest.raises(ConfigError, match=r"^data\.path=.*UTF-8.*data\.encoding=utf-16"):
+            load_text(saved(raw))
+        assert load_text(saved(raw), encoding) == TEXTS[language].encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_the_name_utf16_reads_either_byte_order_from_its_mark(saved, encoding):
+    text = TEXTS["english"]
+    assert load_text(saved(f"\ufeff{text}".encode(encoding)), "utf-16") == text.encode()
 
 
 def test_invisible_differences_vanish(saved):
@@ -51,9 +67,15 @@ def test_invisible_differences_vanish(saved):
         assert load_text(saved(variant.encode())) == text.encode()
 
 
-def test_long_utf16_is_detected_when_the_sample_ends_inside_a_character(saved):
-    text = "abc" + "🙂 b" * 20_000 + "\n"
-    assert load_text(saved(text.encode("utf-16-le"))) == text.encode()
+def test_utf16_that_decodes_as_something_else_is_refused(saved):
+    for written, named in (("utf-16-le", None), ("utf-16-be", None), ("utf-16", "cp1252")):
+        with pytest.raises(ConfigError, match=r"NUL characters.*UTF-16.*data\.encoding=utf-16-le"):
+            load_text(saved("Plain ASCII.\n".encode(written)), named)
+
+
+def test_a_file_that_is_cut_short_says_so(saved):
+    with pytest.raises(ConfigError, match=r"not utf-16 text: line 80 .*truncated"):
+        load_text(saved(TEXTS["english"].encode("utf-16")[:-1]), "utf-16")
 
 
 def test_a_code_page_is_never_guessed(saved):
@@ -72,14 +94,13 @@ def test_a_code_page_is_never_guessed(saved):
         (b"", "is empty"),
         (b" \r\n\t\n", "is empty"),
         (codecs.BOM_UTF8, "is empty"),
-        (codecs.BOM_UTF16_LE, "is empty"),
+        (codecs.BOM_UTF16_LE, "is not utf-8 text"),
         (b"hello", r"too short: it holds 6 bytes .* needs 65.*model\.seq_len"),
-        (random.Random(0).randbytes(4096), "is binary"),
-        (gzip.compress(random.Random(0).randbytes(500).hex().encode()), "is binary"),
-        (struct.pack("<200h", *range(200)), "is binary"),
-        (TEXTS["english"].encode("utf-16")[:-1], "cut short"),
+        (random.Random(0).randbytes(4096), "is not utf-8 text"),
+        (gzip.compress(random.Random(0).randbytes(500).hex().encode()), "is not utf-8 text"),
+        (struct.pack("<100h", *range(100)), "is binary"),
     ],
-    ids=["nothing", "blank", "mark", "wide-mark", "short", "random", "gzip", "numbers", "cut"],
+    ids=["nothing", "blank", "mark", "wide-mark", "short", "random", "gzip", "numbers"],
 )
 def test_unusable_files_are_refused_by_name(saved, raw, cause):
     with pytest.raises(ConfigError, match=rf"^data\.path=.*{cause}"):
