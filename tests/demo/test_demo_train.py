@@ -115,7 +115,10 @@ def test_a_windows_file_trains_like_clean_text(run, tmp_path):
     (tmp_path / "clean.txt").write_bytes(text.encode())
     (tmp_path / "windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     clean = losses(run("~recompute", f"data.path='{tmp_path / 'clean.txt'}'"))
-    assert losses(run("~recompute", f"data.path='{tmp_path / 'windows.txt'}'")) == clean
+    windows = "~recompute", f"data.path='{tmp_path / 'windows.txt'}'"
+    with pytest.raises(SystemExit, match=r"not utf-8 text.*data\.encoding=utf-16"):
+        run(*windows)
+    assert losses(run(*windows, "data.encoding=utf-16")) == clean
     assert losses(run("~recompute")) != clean
 
 
