@@ -63,7 +63,7 @@ def plan_from_config(
     Setup(**setup)
     with _quiet(), _blaming(source):
         config = _load_config(source)
-        chosen = getattr(torch, dtype) if dtype else config.dtype or torch.float32
+        chosen = getattr(torch, dtype or _saved_dtype(config))
         model, task = _build(config, torch.float32 if mixed else chosen, attention)
         inputs, shape = _example(model, task, seq, batch)
         # Adapters are in single precision, and trainers run them under autocast.
@@ -151,11 +151,19 @@ def _load_config(source: str) -> Any:
     return config
 
 
+def _saved_dtype(config: Any) -> str:
+    """transformers 4.56 renamed the setting, and files of either age reach either version."""
+    settings = config.to_dict()
+    return settings.get("dtype") or settings.get("torch_dtype") or "float32"
+
+
 def _check_limits(settings: Any, source: str, name: str = "") -> None:
     """Before transformers reads the config, since it makes lists as long as these numbers."""
     if isinstance(settings, dict) and (not name or name.endswith("_config")):
         for key, item in settings.items():
             _check_limits(item, source, key)
+    if name in _SIZES and isinstance(settings, str):  # transformers 4 would not name the setting.
+        raise ConfigError(f"The config of {source!r} has {name}={settings!r}. It must be a number.")
     most = next((most for pattern, most in _LIMITS.items() if re.search(pattern, name)), None)
     if most is not None and isinstance(settings, int) and settings > most:
         raise ConfigError(
@@ -192,7 +200,8 @@ def _build(config: Any, dtype: torch.dtype, attention: str | None) -> tuple[nn.M
     for token in ("decoder_start_token_id", "pad_token_id"):
         if getattr(config, token, None) is None:  # Some losses insist; no shape depends on it.
             setattr(config, token, 0)
-    settings = {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
+    keyword = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
+    settings = {keyword: dtype} | ({"attn_implementation": attention} if attention else {})
     name = next(iter(named or classes), None)
     try:
         with torch.device("meta"):
