@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 with Accelerate. Recomputation is the one ``attach`` line in ``main``.
 
-pip install ".[transformers]"
+pip install ".[transformers,accelerate]"
 python examples/finetune_accelerate.py --steps 20 --memory-budget 3GiB
 """
 

@@ -1,6 +1,6 @@
 """Train a small diffusers U-Net to denoise. Recomputation is the one ``attach`` line in ``main``.
 
-pip install . diffusers
+pip install ".[accelerate]" diffusers
 python examples/train_diffusers.py --steps 20 --memory-budget 1GiB
 """
 

@@ -21,7 +21,8 @@ try:
     from transformers import Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "SelectiveRecomputeCallback needs transformers: pip install 'recomp-plugin[transformers]'."
+        "SelectiveRecomputeCallback needs transformers, whose Trainer needs Accelerate: "
+        "pip install 'recomp-plugin[transformers,accelerate]'."
     ) from error
 
 
