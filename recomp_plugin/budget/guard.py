@@ -54,6 +54,8 @@ class Finished:
     input_bytes: int
     # The course that it was predicted, or traced, to take.
     ran: Prediction
+    # What it held for backward by its plan, whatever else it did.
+    kept: int
     was_traced: bool
     # Whether it had no plan, and so took the least that it could.
     is_learning: bool
@@ -71,7 +73,7 @@ class Guard:
         notices: Notices,
     ) -> None:
         self._model, self._options, self._parallel = model, options, parallel
-        self._notices, self._plans = notices, plans
+        self._notices = notices
         # Whether what a traced step leaves behind is made by every step; and until that is known,
         # the least of other tensors that the next step will find if it is not.
         self.lasting_recurs, self._other_to_come = False, 0
@@ -159,7 +161,7 @@ class Guard:
         budget.holds_gradients |= gradients > 0
         if budget.other_allocated_bytes < self._other_to_come:  # So it was the caller's.
             self.lasting_recurs = True
-            self._plans.forget()
+            self.surprises.forget_traces()
         self._other_to_come = 0
         # Rounded, so that a retained loss does not make every limit a new one.
         leftovers, stale = (passing - gradients) >> 12 << 12, self.updates.gradients_are_stale
@@ -178,7 +180,7 @@ class Guard:
         lasting = max(0, left - known - self.statics.communication_after_backward())
         if self.lasting_recurs:
             return 0
-        if lasting > ran.limits.margin * ran.bare_peak:
+        if not ran.planner.trace.retains_graph and lasting > ran.limits.margin * ran.bare_peak:
             self._other_to_come = self.budget.other_allocated_bytes + lasting // 2
         self.budget.add_other(lasting, self.statics)
         return lasting
@@ -235,7 +237,16 @@ class Guard:
         ran, peak, self.last = step.ran, usage.peak, step
         if self._refused_outside is not None:
             return self._refuse_outside(ran)
-        if (over := self.budget.overrun(peak)) is None or not self._options.rules.recomputes:
+        if not self._options.rules.recomputes:
+            return None
+        if (over := self.budget.overrun(peak)) is None:
+            # It had room this time, which a larger step may not.
+            is_higher = peak.activations > max(
+                ran.profile.activation_peak, usage.in_layers.activations
+            )
+            if is_higher and not step.was_traced and usage.kept <= ran.kept_bytes:
+                fields = step.form, step.dims, step.input_bytes, ran, peak.activations
+                self.surprises.add(Surprise(*fields, peak.activations - step.kept, False))
             return None
         option, measured, limit = over
         if step.is_learning or step.has_compiled:
@@ -243,7 +254,7 @@ class Guard:
                 self._warn("A first step", option, measured, _ONLY_FIRST)
             return None
         reached = max(peak.activations, ran.bare_peak + measured - limit)
-        room = math.inf if self.budget.overrun(usage.in_layers) else reached - ran.kept_bytes
+        room = math.inf if self.budget.overrun(usage.in_layers) else reached - step.kept
         surprise = Surprise(step.form, step.dims, step.input_bytes, ran, reached, room)
         return self._take_in(surprise, step, peak)
 
@@ -254,7 +265,7 @@ class Guard:
         self.meter.read(into=(peaks := [0, 0]))
         total, activations = peaks
         peak = Peak(total, activations - self.statics.communication)
-        self.peak, room = max(self.peak, total), peak.activations - step.ran.kept_bytes
+        self.peak, room = max(self.peak, total), peak.activations - step.kept
         limits = step.ran.limits
         if limits.fresh_gradients or limits.stale_gradients:  # By then they have all arrived.
             room += limits.gradient_bytes * (self.budget.sizes.keys() != {ACTIVATION})

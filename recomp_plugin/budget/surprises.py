@@ -49,15 +49,18 @@ class Surprises:
     def add(self, surprise: Surprise, was_traced: bool = False) -> None:
         if surprise.is_traceable:
             # What was learnt of other shapes lacks the cause too.
-            self._plans.forget(but_latest=was_traced)
-            self._traces_left = _MOST_TRACES
-            for each in self._known:
-                each.is_explained = False
+            self.forget_traces(but_latest=was_traced)
         elif surprise.room <= self.room(surprise.dims, surprise.input_bytes):
             return
         self._known.append(surprise)
         if was_traced:
             self.take_in_trace(surprise.form)
+
+    def forget_traces(self, but_latest: bool = False) -> None:
+        self._plans.forget(but_latest)
+        self._traces_left = _MOST_TRACES
+        for each in self._known:
+            each.is_explained = False
 
     def room(self, dims: Dims, input_bytes: int) -> float:
         """For a step of this shape. A cause is taken to grow with the inputs."""

@@ -20,7 +20,8 @@ class Usage(NamedTuple):
     # The step's peak; and its peak outside the time from the last layer's forward to its backward.
     peak: Peak
     in_layers: Peak
-    # Activations when the step ended.
+    # Activations when its last backward began, and when it ended.
+    kept: int
     left: int
     # The level over the predicted one, when the step was first found to be too high.
     growth: float
@@ -35,7 +36,7 @@ class StepWatch:
         self._communication_bytes = communication_bytes
         self._prediction: Prediction | None = None
         self._head, self._layers = [0, 0], [0, 0]
-        self._growth = 1.0
+        self._kept, self._growth = 0, 1.0
         # The bytes of gradients that have no buffer yet, and arrive in the layers' backward.
         self._arriving = 0
 
@@ -63,7 +64,7 @@ class StepWatch:
     def begin_backward(self, backward: BackwardPass, passing: int, arriving: int) -> bool:
         """Returns whether the step is unlike the one that was traced."""
         meter, prediction = self.meter, self._prediction
-        level = meter.read(passing, self._head)
+        level = self._kept = meter.read(passing, self._head)
         if prediction is None:
             meter.beside += arriving
             return False
@@ -91,4 +92,4 @@ class StepWatch:
         beside, (total, own) = self._communication_bytes + lasting, self._layers
         peak = Peak(max(total, self._head[0]), max(own, self._head[1]) - beside)
         left = self.meter.level - self.meter.beside
-        return Usage(peak, Peak(total, own - beside), left, self._growth)
+        return Usage(peak, Peak(total, own - beside), self._kept - beside, left, self._growth)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from recomp_plugin.config import Options
@@ -117,11 +118,13 @@ class PlanCache:
         prediction = planner.decide(estimate.costs, replace(limits, margin=margin), is_new)
         if not prediction.fits and not is_new and len(rivals) > 1:
             prediction = planner.decide(estimate.costs, replace(limits, aim_activations=0))
+        varies = entry.varies or dims != family.dims
+        spares = self._options.rules.searches and (self._options.has_budget or limits.rest_bytes)
+        finish = partial(_with_spare_room, varies=varies) if spares else lambda plan: plan
         others = [(self._planner(entry, f), e.costs) for f, e in rivals if f is not family]
+        prediction = finish(prediction)
         if others and prediction.fits:
-            prediction = _fitting_all(prediction, others, limits)
-        if self._options.rules.searches and (self._options.has_budget or limits.rest_bytes):
-            prediction = _with_spare_room(prediction, entry.varies or dims != family.dims)
+            prediction = _fitting_all(prediction, others, limits, finish)
         if not is_new:
             return step_plan(prediction)
         if not prediction.fits:
@@ -208,7 +211,10 @@ class PlanCache:
 
 
 def _fitting_all(
-    prediction: Prediction, others: Sequence[tuple[Planner, Costs]], limits: MemoryLimits
+    prediction: Prediction,
+    others: Sequence[tuple[Planner, Costs]],
+    limits: MemoryLimits,
+    finish: Callable[[Prediction], Prediction],
 ) -> Prediction:
     """Tighten a plan until it also fits the other courses that such a step has taken."""
     for attempt in range(_RIVAL_ROUNDS + 1):
@@ -217,7 +223,7 @@ def _fitting_all(
             break
         aim = (prediction.profile.activation_peak - over) * (attempt < _RIVAL_ROUNDS)
         aimed = replace(prediction.limits, aim_activations=aim)
-        prediction = prediction.planner.decide(prediction.costs, aimed, quickly=True)
+        prediction = finish(prediction.planner.decide(prediction.costs, aimed, quickly=True))
     return prediction
 
 

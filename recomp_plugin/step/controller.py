@@ -251,7 +251,7 @@ class Controller:
             note_other_draws(device, self._hazards, digest)
         if self._hazards.shares_generator and self._plans_redraw:
             self._plans_redraw = False
-            self._plans.forget()
+            guard.surprises.forget_traces()
         if self._plans.awaits_trace(context.form):
             self._settled.clear()
         if planned is not None:
@@ -288,8 +288,10 @@ class Controller:
                 self._plans.request_retrace(context.form, result.outgrown and plan.is_constrained)
         if ran is not None:
             fields = context.form, context.dims, context.signature.size, ran
+            is_short = result.calls < len(plan.calls)
+            kept = max(0, min(usage.kept, ran.kept_bytes)) if is_short else ran.kept_bytes
             flags = result.trace is not None, plan.prediction is None, context.is_preparing
-            refusal = refusal or guard.review(Finished(*fields, *flags), usage)
+            refusal = refusal or guard.review(Finished(*fields, kept, *flags), usage)
         return planned, ran, refusal
 
     def note_later_backward(self) -> None:
