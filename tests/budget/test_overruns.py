@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 import warnings
 from typing import NamedTuple
 
@@ -143,7 +142,7 @@ CAUSES = {
 
 @pytest.mark.parametrize("cause", CAUSES)
 @pytest.mark.parametrize("period", [3, *slow(1)])
-def test_a_new_cause_passes_the_budget_once_and_says_so(cause, period):
+def test_a_new_cause_exceeds_the_budget_once_and_says_so(cause, period):
     usual, unusual, mib = CAUSES[cause]
     steps, refusal = run([usual] * 2 + [unusual, *[usual] * (period - 1)] * 4, mib * MIB)
     assert refusal is None
@@ -194,11 +193,11 @@ def test_a_teacher_that_is_not_attached_is_planned_for():
     assert not said
 
 
-def test_a_skipped_batch_passes_the_budget_once_and_plans_come_back():
+def test_a_skipped_batch_exceeds_the_budget_once_and_plans_come_back():
     model, losses = warm(Net()), []
 
     def step(index):
-        if index == 2:
+        if index in (2, 20):
             losses[:] = [model.loss(Course())]
         losses[:] = [model.loss(Course())]
         losses.pop().backward()
@@ -227,10 +226,6 @@ def test_another_threads_arrays_are_not_taken_for_tensors():
 
     def prefetch():
         while not stop.wait(0.005):
-            # Decoding. Filling the array alone can be so quick that the thread counts as idle.
-            decoded = time.thread_time() + 0.002
-            while time.thread_time() < decoded:
-                pass
             batch = np.random.default_rng(0).random(3 * MIB, np.float32)
             stop.wait(0.02)
             del batch
@@ -341,7 +336,7 @@ COURSES = st.builds(
     st.lists(st.integers(0, 2), min_size=8, max_size=8),
     st.sampled_from([14, 20, 28]),
 )
-def test_no_program_passes_its_budget_in_silence_or_twice_for_one_cause(kinds, order, mib):
+def test_no_program_exceeds_its_budget_in_silence_or_twice_for_one_cause(kinds, order, mib):
     gc.collect()
     courses = [kinds[0], *(kinds[index % len(kinds)] for index in order)]
     steps, _ = run(courses, mib * MIB)

@@ -11,7 +11,7 @@ from engines import attach
 from support import GPT, MIB, Measured, tokens
 
 from benchmarks.memory import allocator_peak
-from recomp_plugin import RecomputeWarning, devices
+from recomp_plugin import BudgetError, RecomputeWarning, devices
 from recomp_plugin.budget.headroom import Headroom
 from recomp_plugin.devices import Memory, Reading, counter, cuda
 from recomp_plugin.devices.accelerator import Accelerator
@@ -125,14 +125,13 @@ def test_tensors_made_later_count_against_memory_and_not_against_activations(car
     assert after <= before - 9 * MIB
 
 
-def test_blocks_are_counted_larger_than_their_tensors():
+def test_blocks_are_counted_larger_than_their_tensors(card, monkeypatch):
     """With 12 layers of width 600, gradients' blocks took a step 21 MiB past its prediction."""
-    with torch.device("meta"):
-        model = GPT(12, 600)
-    rounding = Accelerator.rounding
-    sizes = [rounding(Accelerator, parameter.nbytes) for parameter in model.parameters()]
-    assert 21 * MIB < sum(sizes) < 30 * MIB
-    assert [rounding(Accelerator, size) for size in (1, 512, MIB)] == [511, 0, 0]
+    monkeypatch.setattr(Card, "rounding", Accelerator.rounding)
+    model = GPT(12, 600)
+    with pytest.raises(BudgetError) as refusal:
+        attach(model, memory_budget=2 * sum(parameter.nbytes for parameter in model.parameters()))
+    assert 21 * MIB < refusal.value.breakdown["rounding"] < 30 * MIB
 
 
 @pytest.mark.slow
@@ -207,8 +206,14 @@ def test_the_users_own_settings_stand_and_changing_shapes_get_room(card, setting
     assert share <= 0.75 if is_wider else share > 0.85
 
 
-def test_the_default_margin_covers_what_fixed_shapes_reserve():
-    assert 1.08 * (1 - Cuda.margin) < 1
+def test_the_default_limit_leaves_room_for_what_fixed_shapes_reserve(card, settings):
+    """That was 1.08 times what they allocated."""
+    settings.append("expandable_segments:True")
+    (model, batch), card.capacity = on_card(), 70 * MIB
+    with attach(model, max_rho=0, cost="flops"):
+        peak = [Measured(model, lambda: model(batch, batch)).peak for _ in range(2)][-1]
+    static = 2 * sum(parameter.nbytes for parameter in model.parameters())
+    assert 0.8 * card.capacity < peak + static < card.capacity / 1.08
 
 
 def test_each_retry_leaves_more_room(card, settings):

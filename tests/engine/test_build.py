@@ -167,7 +167,9 @@ def test_python_never_compiles_and_native_fails_with_the_reason(start):
     script = (
         "import os, pytest; from support import GPT\n"
         "from recomp_plugin import ConfigError, attach\n"
-        "attach(GPT(), engine='python'); assert not os.path.exists('cache'); model = GPT()\n"
+        "from recomp_plugin.engines.build import COUNTER, ENGINE\n"
+        "attach(GPT(), engine='python'); ENGINE.if_any(); COUNTER.if_any()\n"
+        "assert not os.path.exists('cache'); model = GPT()\n"
         "with pytest.raises(ConfigError, match='the compiler failed'):\n"
         "    attach(model, engine='native')\n"
         "assert 'forward' not in vars(model); print('done')"
