@@ -73,6 +73,27 @@ def unpatched_backward(root: Tensor, leaves: Sequence[Tensor]) -> None:
     )
 
 
+def unpatched_grad(
+    roots: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor], builds_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` from outputs with their gradients, unknown to any open step."""
+    outputs, gradients = zip(*roots, strict=True)
+    return torch.autograd.graph._engine_run_backward(
+        outputs,
+        gradients,
+        builds_graph,
+        builds_graph,
+        tuple(targets),
+        allow_unreachable=True,
+        accumulate_grad=False,
+    )
+
+
+def function_of(node: Any) -> Any:
+    """The custom function that made ``node``; None for one of torch's own nodes."""
+    return getattr(node, "_forward_cls", None)
+
+
 @dataclass(frozen=True)
 class BackwardPass:
     """One outermost call of ``backward`` or ``grad``."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -12,6 +14,8 @@ from torch._subclasses.fake_tensor import (
     in_kernel_invocation_manager as in_kernel_invocation_manager,
 )
 
+# It logs a traceback for each operator that fails, before it raises.
+LOGGER = logging.getLogger(FakeTensor.__module__)
 NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 
 

@@ -34,6 +34,12 @@ def is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Its own, or those that are set for all modules."""
+    everywhere = (getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
+    return any(map(vars(module).get, HOOK_TABLES)) or any(everywhere)
+
+
 def running_module() -> nn.Module | None:
     """The innermost that is being called. A hook to learn that would change what modules do."""
     frame: Any = sys._getframe()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 from recomp_plugin.budget.headroom import Headroom
 from recomp_plugin.budget.statics import Statics
@@ -19,6 +21,8 @@ from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, 
 
 MEMORY, ACTIVATION, DEVICE = "memory_budget", "activation_budget", "the device's limit"
 _MOST_ROUNDING = 0.25
+# A refusal names tiles if they would take this share off its minimum.
+_LEAST_GAIN = 0.05
 # For kernel workspace, where nothing is measured.
 _BLIND_MARGIN = 0.1
 # Free memory is read again after this many times as long as that took, and counts once it has
@@ -46,6 +50,8 @@ class Budget:
         self._floors = dict(self.minimums)
         # When free memory is next read, and the most that a step has taken.
         self._next_reading, self._peak = 0.0, 0
+        # Gives the bytes by which tiles would lower the layers' peak.
+        self.tile_saving: Callable[[], float] = float
         self.measure_device(statics, meter)
 
     def measure_device(self, statics: Statics, meter: Meter) -> None:
@@ -252,17 +258,21 @@ class Budget:
             trace,
             statics.lacks_state and option == MEMORY,
             if_held * (option == MEMORY),
-            self._ways_out(option, leanest, statics) if is_predicted else {},
+            *(self._ways_out(option, leanest, statics) if is_predicted else ({}, {})),
             held_by_kernels(leanest),
             floor * (floor > self.sizes[option]),
         )
 
-    def _ways_out(self, option: str, leanest: Prediction, statics: Statics) -> dict[str, int]:
-        """The minimums that other options would reach, where those are lower."""
+    def _ways_out(
+        self, option: str, leanest: Prediction, statics: Statics
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """The minimums that other options would reach, where those are lower; and estimates of
+        what tiles would make of them."""
         planner, options = leanest.planner, self._options
         found: dict[str, int] = {}
+        tiled: dict[str, int] = {}
         if not (planner.has_learning_steps and options.rules.recomputes):
-            return {}
+            return found, tiled
         trace = replace(planner.trace, link=planner.trace.link._replace(limit=math.inf))
         more = replace(
             options.under("full" if options.rules.has_segments else options.policy), offload=HOST
@@ -273,25 +283,25 @@ class Budget:
             "exact=False": (planner.trace, replace(options, exact=False)),
             f"{offload} and exact=False": (trace, replace(more, exact=False)),
         }
-        own = self._needs(leanest, statics)[option]
+        own, saving = self._needs(leanest, statics)[option], cache(self.tile_saving)
         for name, (changed_trace, changed) in changes.items():
             hardest = _hardest(Planner(changed_trace, changed), leanest.costs, leanest.limits)
             size = self._needs(hardest, statics)[option]
             if size < min(own, self.minimums[option]) and size not in found.values():
                 found[name] = size
-        return found
+            above_head, least = hardest.bare_peak - hardest.head_peak, _LEAST_GAIN * size
+            if options.exact and not changed.exact and above_head > least and saving() > least:
+                lower = size - int(min(above_head, saving()))
+                if lower < min(tiled.values(), default=math.inf) - least:
+                    tiled[name] = lower
+        return found, tiled
 
     def _breakdown(self, prediction: Prediction, statics: Statics) -> dict[str, int]:
         """The loss head is what the step adds between the last layer's forward and backward."""
         profile, trace = prediction.profile, prediction.planner.trace
-        back = prediction.planner.timeline.first_reads.min(initial=trace.end)
-        during = profile.activations[
-            (profile.times >= trace.last_layer_end) & (profile.times < back)
-        ]
-        is_peak = len(during) and during.max() >= profile.activations.max()
-        head = int(during.max() if is_peak else profile.at(trace.backward_start)) - profile.at(
-            trace.last_layer_end
-        )
+        is_peak = prediction.head_peak >= prediction.bare_peak
+        top = prediction.head_peak if is_peak else profile.at(trace.backward_start)
+        head = top - profile.at(trace.last_layer_end)
         static = statics.breakdown()
         static["optimizer"] += statics.optimizer_step * (
             statics.optimizer_step > profile.activation_peak

@@ -39,6 +39,14 @@ STAYS = Trip(0, 0)
 ALL: Trips = (Trip(1, 1),) * 4096
 
 
+# A row-wise part runs in so many tiles at any length, so that its memory grows in step with that.
+TILES = 16
+
+
+def tile_rows(rows: int) -> int:
+    return -(-rows // TILES)
+
+
 class LossHead(enum.Enum):
     """The ways to run the output projection and its loss, from the plainest to the leanest."""
 

@@ -113,15 +113,15 @@ class Prediction:
 
     @cached_property
     def replayed_flops(self) -> float:
-        return float(self.costs.flops[np.concatenate([*self.replayed, self.loss_costs])].sum())
+        flops, tiles = self.costs.flops, self.planner.trace.tile_costs
+        replays = flops[np.concatenate([*self.replayed, self.loss_costs])]
+        return float(replays.sum() + flops[tiles].sum())
 
     @cached_property
     def replayed_seconds(self) -> float:
         """On the device."""
-        return (
-            float(sum(self.costs.seconds[costs].sum() for costs in self.replayed))
-            + self.loss_seconds
-        )
+        entries = *self.replayed, self.planner.trace.tile_costs
+        return float(sum(self.costs.seconds[costs].sum() for costs in entries)) + self.loss_seconds
 
     @cached_property
     def stalled_seconds(self) -> float:
@@ -183,6 +183,14 @@ class Prediction:
     def bare_peak(self) -> int:
         """Of activations, with no margin."""
         return int(self.profile.activations.max())
+
+    @cached_property
+    def head_peak(self) -> int:
+        """Of activations, from the last layer's forward until backward comes back to the layers."""
+        trace, times = self.planner.trace, self.profile.times
+        back = self.planner.timeline.first_reads.min(initial=trace.end)
+        during = self.profile.activations[(times >= trace.last_layer_end) & (times < back)]
+        return int(during.max(initial=0))
 
     @cached_property
     def head_gradients(self) -> float:

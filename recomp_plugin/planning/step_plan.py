@@ -58,6 +58,8 @@ class StepPlan:
     is_constrained: bool = False
     # Whether any call offloads.
     offloads: bool = False
+    # Whether row-wise modules run in tiles.
+    tiles: bool = False
 
 
 def learning_plan(options: Options, traces: bool = True) -> StepPlan:

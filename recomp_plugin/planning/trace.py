@@ -228,6 +228,11 @@ class Trace:
     loss_head: LossHead = LossHead.BLOCKS
     # Entries of ``flops``, and the ways of the loss head that run them.
     loss_costs: dict[int, frozenset[LossHead]] = field(default_factory=dict)
+    # By module: the rows of each that ran in tiles, and why others did not. Then the entries of
+    # ``flops`` for running tiles again in backward.
+    tiles: dict[str, int] = field(default_factory=dict)
+    untiled: dict[str, str] = field(default_factory=dict)
+    tile_costs: list[int] = field(default_factory=list)
     # Where rows were picked by a mask: when, how many it took, and of how many.
     selections: list[tuple[float, int, int]] = field(default_factory=list)
     # What the allocator showed: when, the activations then, and their most since the last.

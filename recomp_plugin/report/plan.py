@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -138,8 +139,32 @@ class Plan:
         if prediction.offloads:
             size, count = sum(prediction.offloaded_bytes), sum(map(bool, prediction.offloads))
             notes.append(f"{format_bytes(size)} is offloaded, from {count} of {len(pairs)} layers.")
+        notes += self._tile_notes()
         if not prediction.fits:
             notes.append("This plan is predicted not to fit.")
+        return notes
+
+    @cached_property
+    def tiles(self) -> dict[str, int]:
+        """By module, the rows that it takes at a time."""
+        planner = self.prediction.planner
+        trace, scale = planner.trace, 1.0
+        if trace.tiles and (
+            first := trace.calls[0].inputs[:1]
+        ):  # The trace may be of another shape.
+            scale = float(self.prediction.costs.sizes[first[0]] / planner.costs.sizes[first[0]])
+        return {name: placement.tile_rows(round(scale * n)) for name, n in trace.tiles.items()}
+
+    def _tile_notes(self) -> list[str]:
+        notes, untiled = [], self.prediction.planner.trace.untiled
+        if self.tiles:
+            notes.append(
+                "These run in tiles of rows, so results equal plain training's only up to rounding "
+                f"(exact=False): {_kinds(self.tiles)}."
+            )
+        for reason in dict.fromkeys(untiled.values()):
+            names = [name for name, own in untiled.items() if own == reason]
+            notes.append(f"No tiles for {_kinds(names)}: it {reason}.")
         return notes
 
     def to_dict(self) -> dict[str, Any]:
@@ -166,6 +191,8 @@ class Plan:
             "loss_in_blocks": prediction.loss_head is not LossHead.WHOLE,
             "loss_head": prediction.loss_head.name.lower(),
             "offloaded_bytes": sum(prediction.offloaded_bytes),
+            "tiles": dict(self.tiles),
+            "untiled": dict(prediction.planner.trace.untiled),
             "layers": [layer.call.key[0] for layer in prediction.planner.layers],
             "tiers": [dict(tier) for tier in self.tiers],
             "spans": spans,
@@ -196,6 +223,7 @@ class Plan:
         calls = prediction.planner.trace.calls
         is_plain = calls and not any(call.has_checkpoint for call in calls)
         base = "in plain training" if is_plain else "under the model's own checkpointing"
+        base = "with tiles alone" if self.tiles else base
         heading = (
             f"Recompute plan, policy={prediction.planner.options.policy}: activation peak "
             f"{format_bytes(self.activation_peak_bytes)} predicted, against "
@@ -246,6 +274,11 @@ def fold_names(names: Sequence[str]) -> str:
 
     runs = [[name for _, name in run] for _, run in itertools.groupby(enumerate(names), run_key)]
     return ", ".join(r[0] + (f"-{r[-1].rpartition('.')[2]}" if len(r) > 1 else "") for r in runs)
+
+
+def _kinds(names: Iterable[str]) -> str:
+    """Write ``h.0.mlp, h.1.mlp`` as ``h.*.mlp``."""
+    return ", ".join(dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", n, count=1) for n in names))
 
 
 def _cells(span: Span) -> list[str]:

@@ -38,12 +38,14 @@ def refuse_step(
     lacks_state: bool,
     if_held: int,
     ways_out: Mapping[str, int],
+    tiled: Mapping[str, int],
     kernels: Mapping[str, int],
     outside: int,
 ) -> BudgetError:
     """``if_held`` is the minimum for a loop that keeps gradients from one step to the next, and
-    ``ways_out`` are the minimums under other options. ``outside`` is given if work outside the
-    model's forward and backward has exceeded the budget."""
+    ``ways_out`` are the minimums under other options, which tiles lower to about ``tiled``.
+    ``outside`` is given if work outside the model's forward and backward has exceeded the budget.
+    """
     dynamic = breakdown[ACTIVATIONS] + breakdown[LOSS_HEAD]
     static = sum(breakdown.values()) - dynamic
     parts = [
@@ -62,6 +64,12 @@ def refuse_step(
     if if_held > minimum:
         parts.append(f"If gradients are accumulated, or cleared late, it is {_exact(if_held)}.")
     parts += [f"With {name} it is {_exact(size)}." for name, size in ways_out.items()]
+    parts += [
+        f"With {name}, tiles bring it to about {format_bytes(size)}."
+        for name, size in tiled.items()
+    ]
+    if trace.tiles:
+        parts.append(f"That is with {len(trace.tiles)} modules in tiles.")
     if kernels:
         parts.append(name_kernels(kernels))
     if lacks_state:

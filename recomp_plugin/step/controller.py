@@ -10,12 +10,15 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch import patches
+from recomp_plugin._torch.modules import Named
 from recomp_plugin.budget.guard import Finished, Guard
 from recomp_plugin.budget.headroom import is_out_of_memory
 from recomp_plugin.budget.watch import StepWatch
@@ -46,6 +49,8 @@ from recomp_plugin.step.threads import Threads
 from recomp_plugin.tape.borrowed import weights_of
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.tape import ObservedHazards, Tape
+from recomp_plugin.tiles.need import LayerCall, Need
+from recomp_plugin.tiles.tiling import Tiling
 from recomp_plugin.tracing.repeats import generator_digest, note_other_draws
 from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
@@ -61,14 +66,14 @@ class Controller:
         options: Options,
         list_optimizers: Callable[[], Sequence[Optimizer]],
         parallel: Parallelism,
-        layer_count: int,
+        layers: Named,
         holds_gradients: bool = False,
     ) -> None:
         self.model = model
         self.options = options
         self.notices = Notices()
         self._parallel = parallel
-        self._segment = segment_length(layer_count) if options.rules.has_segments else 1
+        self._segment = segment_length(len(layers)) if options.rules.has_segments else 1
         self._plans = PlanCache(options, self._segment)
         self.engines, self.reporter = Engines(options), Reporter()
         guard = self.guard = Guard(
@@ -81,6 +86,8 @@ class Controller:
         self._hazards = ObservedHazards(
             kernels=KnownKernels(options.vouched), weights=weights_of(model)
         )
+        self.tiles = Need(model, layers, options, self._hazards.kernels)
+        guard.budget.tile_saving = self.tiles.saving
         self._link: Link | None = None
         self.vocabulary = 0
         device = self.guard.statics.device
@@ -167,6 +174,7 @@ class Controller:
             is_compiled,
             self._parallel.allows_checkpoints and self._segment == 1,
             self._link,
+            self.tiles.tiling,
             self._make_room_to_learn,
             self._parallel.after_layer,
         )
@@ -197,15 +205,25 @@ class Controller:
     def _with_room(self, context: StepContext, limits: MemoryLimits) -> MemoryLimits:
         return self.guard.surprises.applied(limits, context.dims, context.signature.size)
 
-    def plan_step(self, context: StepContext, first: Wrapper, signature: Signature) -> StepPlan:
-        """The plan for a step whose ``first`` layer is being called with ``signature``."""
+    def plan_step(
+        self, context: StepContext, first: Wrapper, signature: Signature, args: Any, kwargs: Any
+    ) -> StepPlan:
+        """The plan for a step whose ``first`` layer is being called with these arguments."""
         statics, budget = self.guard.statics, self.guard.budget
         flags = statics.device.kernel_flags()
         modes = first.module.training, self.autocast_dtype(), flags, statics.form
         context.form = context.entry, context.signature.form, first.name, signature.form, modes
         context.dims = context.signature.dims + signature.dims
         limits = self.guard.surprises.applied(context.limits, context.dims, context.signature.size)
+        call = first.module, args, kwargs, statics.device, modes[1]
+        tiles = self.tiles.tiling is not None and self._needs_tiles(
+            context, limits, LayerCall(*call)
+        )
+        if tiles:  # Steps with tiles are traced and planned apart from those without.
+            context.form = context.form, Tiling
         plan = self._plans.plan(context.form, context.dims, limits)
+        if plan.traces:
+            self.tiles.note_example(LayerCall(*call))
         shapes_change, self._dims = self._dims != context.dims, context.dims
         if context.must_learn:
             plan = self._first_plans[True]
@@ -216,6 +234,7 @@ class Controller:
             ):
                 context.limits = self._limits_now(context)
                 plan = self._plans.lookup(context.form, context.dims, context.limits)
+        plan = replace(plan, tiles=True) if tiles else plan
         context.plan, self._unfinished = plan, plan.prediction
         entry = context.entry, context.signature
         if plan.traces:
@@ -227,6 +246,14 @@ class Controller:
         if plan.prediction is not None and not plan.prediction.fits and not self._parallel.agrees:
             self._raise(self.guard.budget.check_step(plan.prediction, statics))
         return plan
+
+    def _needs_tiles(self, context: StepContext, limits: MemoryLimits, call: LayerCall) -> bool:
+        whole = self._plans.lookup(context.form, context.dims, limits).prediction
+        if whole is not None:
+            return not whole.fits
+        # What fits by a trace must fit by the estimate too, which is a little higher.
+        room = (1 + MemoryLimits.margin / 2) * limits.for_activations() - self.guard.meter.read()
+        return self.tiles.are_needed(context.form, call, room)
 
     def learn(self, context: StepContext, result: StepResult) -> None:
         """Take in a finished step, report on it, and raise if no plan can meet the budget."""
@@ -329,6 +356,10 @@ class Controller:
         # A learning step that held its logits could have done without, so it sets no minimum.
         had_choice = not self.options.exact and ran.loss_head is LossHead.RESIDENT
         binds = before is None and not had_choice
+        is_over = not planned.fits or (binds and budget.overrun(peak) is not None)
+        if is_over and not context.plan.tiles and self.tiles.would_help(context.form, ran):
+            self._settled.clear()
+            return planned, ran, None
         refusal = budget.check_step(planned, statics, *((ran, peak, lasting) if binds else ()))
         if refusal is None:
             feedback.warn_of_layers(self.notices, planned)

@@ -54,7 +54,7 @@ class Handle:
             layers = parallel.fit_layers(model, layers_of(model, options.selectors))
             layers = inside_compiler(layers)
             listed = optimizers if callable(optimizers) else weakly(optimizers)
-            controller = Controller(model, options, listed, parallel, len(layers), holds_gradients)
+            controller = Controller(model, options, listed, parallel, layers, holds_gradients)
         except BaseException:
             parallel.close()
             raise

@@ -178,7 +178,8 @@ class Session:
                 signature = signature_of(args, kwargs)
                 if not step.is_planned:
                     assert self._context is not None
-                    step.follow(self._controller.plan_step(self._context, wrapper, signature))
+                    call = wrapper, signature, args, kwargs
+                    step.follow(self._controller.plan_step(self._context, *call))
                 takeover = self._takeover if self._takeover and self._takeover.is_active else None
                 output = step.run_layer(wrapper, signature, args, kwargs, takeover, start)
             else:

@@ -36,6 +36,7 @@ from recomp_plugin.step.clock import Clock, phases_of
 from recomp_plugin.step.course import Course
 from recomp_plugin.step.forwards import Forwards
 from recomp_plugin.tape.tape import Tape
+from recomp_plugin.tiles.tiling import Tiling
 from recomp_plugin.tracing.repeats import generator_digest, note_other_draws
 from recomp_plugin.tracing.signature import Signature
 from recomp_plugin.tracing.tracer import Tracer
@@ -62,6 +63,8 @@ class Equipment(NamedTuple):
     allows_checkpoints: bool
     # Where to offload to, if anywhere.
     link: Link | None
+    # None under ``exact=True``.
+    tiling: Tiling | None
     # Is told of each layer call's inputs in a step with no plan, before it runs.
     make_room: Callable[[Signature], None]
     # A parallel strategy's work after each layer.
@@ -78,6 +81,7 @@ class Step:
         meter, is_compiled = self.watch.meter, equipment.is_compiled
         self._loss = StepHead(equipment.head_rules, self.tape, meter, self.result, is_compiled)
         self._offloader: Offloader | None = None
+        self._tiling: Tiling | None = None
         self._python_only = ""
         self._level_at_forward = 0
         self._trace_with(tracer)
@@ -100,6 +104,10 @@ class Step:
         if self._loss.is_on:  # For a pass that came before the plan.
             self._loss.stop()
             self._loss.room = None
+        if plan.tiles and kit.tiling is not None:
+            self._tiling = kit.tiling
+            self._tiling.begin_step(self._tracer is not None)
+            self._tiling.start()
         # A step that outgrows its plan can only offload if its layers are recorded for that.
         if (plan.offloads or plan.is_constrained) and not kit.is_compiled and kit.link is not None:
             self._offloader = Offloader(kit.link, self.tape, self._tracer)
@@ -111,6 +119,8 @@ class Step:
         self.forwards.begin(self._kit.is_compiled)
         if self._tracer is not None:
             self._tracer.begin_forward()
+        if self._tiling is not None:
+            self._tiling.start()
         if self.is_planned:
             self._loss.follow(self.course.plan)
             self._loss.begin_later_forward()
@@ -119,6 +129,8 @@ class Step:
     def end_forward(self) -> None:
         if self.forwards.running is not None:
             start, plan = time.perf_counter(), self.course.plan
+            if self._tiling is not None:
+                self._tiling.stop()
             if self._loss.is_on:
                 self._loss.end_forward()
             if self._tracer is not None:
@@ -157,6 +169,8 @@ class Step:
         program = KEEP_ALL
         if not wrapper.enters_compiler:
             executor, program = self._executor, course.program(key, planned, signature)
+            if self._tiling is not None:
+                forward = partial(self._tiling.run_layer, wrapper.module, forward)
             if takeover is not None:
                 module = wrapper.module
                 forward = partial(takeover.as_layer, module, forward)
@@ -294,6 +308,8 @@ class Step:
         if tracer is not None:
             result.trace = tracer.finish()
             result.trace.call_seconds = device.is_asynchronous and plain_call_seconds()
+            if self._tiling is not None:
+                self._tiling.enter_in(result.trace)
             if kit.link is not None:
                 result.trace.link = kit.link.facts()
             self.watch.end_backward()  # Measuring the device takes memory too.
@@ -307,6 +323,8 @@ class Step:
     def close(self) -> None:
         if self.is_open:
             self.forwards.close()
+            if self._tiling is not None:
+                self._tiling.stop()
             if self._loss.is_on or self._loss.head is not None:
                 self._loss.close()
             if self._tracer is not None:

@@ -25,7 +25,7 @@ from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin._torch.tensors import has_own_dispatch, is_weight, tensors_in
 from recomp_plugin.tape.hooks import Hooks
-from recomp_plugin.tape.known_kernels import is_generated
+from recomp_plugin.tape.known_kernels import is_generated, is_own
 from recomp_plugin.tape.pure_calls import call_as_operator, suits_one_operator
 from recomp_plugin.tape.storage import storage_of, view_storage
 from recomp_plugin.tape.tape import Tape
@@ -75,7 +75,8 @@ class ForeignCodeGuard:
         else:
             with self.in_function(function, tensors_in((args, kwargs))):
                 result = forward(*args, **kwargs)
-        self.expect_writable_saves()
+        if not is_own(function):
+            self.expect_writable_saves()
         return result
 
     def expect_writable_saves(self) -> None:
@@ -104,8 +105,8 @@ class ForeignCodeGuard:
         So hooks are off, and are put on the other saved tensors of the nodes that the block lists.
         """
         nodes: list[Any] = []
-        is_own = function.__module__.startswith("torch.")
-        if is_own or not (any(map(_has_identity, tensors)) and self.hooks.are_innermost):
+        needs_none = function.__module__.startswith("torch.") or is_own(function)
+        if needs_none or not (any(map(_has_identity, tensors)) and self.hooks.are_innermost):
             yield []
             return
         self.pause_hooks(True)

@@ -98,6 +98,7 @@ class KnownKernels:
             else:
                 is_listed = name in _FUNCTIONS.get(module, "").split()
                 found = is_listed and _was_read(module.partition(".")[0])
+                found = found or is_own(function)
                 found = found or function in self._classes or self._is_named(f"{module}.{name}")
             self._answers[function] = found
         return self._answers[function]
@@ -123,6 +124,11 @@ def _was_read(package: str) -> bool:
         return True
     except InvalidVersion:
         return False
+
+
+def is_own(function: type) -> bool:
+    """Whether it runs tiles. Its backward writes nothing that it has saved."""
+    return function.__module__.startswith("recomp_plugin.tiles.")
 
 
 def is_generated(function: type) -> bool:

@@ -88,7 +88,7 @@ _TWINS = _names("add sub mul div neg relu masked_fill tanh")
 # Their schemas tell the truth about writes, though they are outside aten.
 _HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
-_PRODUCT = re.compile(r"matmul|linear|gem[mv]|_mm$", re.IGNORECASE)
+_PRODUCT = re.compile(r"matmul|linear|gem[mv]|_mm$|^tiles$", re.IGNORECASE)
 
 # FLOPs per element.
 _NORM_FLOPS = _ACTIVATION_FLOPS = 8
@@ -173,7 +173,7 @@ class Operator:
             not self.random
             and (
                 self.base in _NORMS | _ACTIVATIONS | _PLAIN | _ORDERED_ON_CPU | _TRANSFORMS
-                or _is_pointwise(self.base)
+                or is_pointwise(self.base)
             )
         )
         if not known or (declares_writes and not self.in_place and not self.batch_norm):
@@ -215,6 +215,8 @@ class Operator:
         return self.random and (at < 0 or (at < len(args) and args[at] > 0))
 
     def flops(self, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> float:
+        if self.is_function and (known := call_of(args[1]).flops) is not None:
+            return float(known)
         if not outputs or self.base.startswith(("empty", "new_empty")):
             return 0.0
         out, base = outputs[0], self.base
@@ -263,6 +265,11 @@ class Operator:
         return float(_ACTIVATION_FLOPS * out.numel())
 
 
+def call_of(token: Tensor) -> Any:
+    """What an operator in this package's namespace runs. See ``pure_calls``."""
+    return vars(token.untyped_storage())["call"]
+
+
 def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """The operator's own bits, without its three further passes and their temporaries."""
     result = torch.softmax(scores, dim, dtype)
@@ -276,7 +283,7 @@ def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and bool(argument.alias_info.is_write)
 
 
-def _is_pointwise(base: str) -> bool:
+def is_pointwise(base: str) -> bool:
     packet = getattr(aten, base, None)
     return packet is not None and any(
         torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()

@@ -29,7 +29,8 @@ from recomp_plugin._torch.tensors import (
 from recomp_plugin.devices import device_for
 from recomp_plugin.errors import anchor_changed, replay_differs
 from recomp_plugin.tape.draws import offset_now
-from recomp_plugin.tape.operators import OWN_NAMESPACE
+from recomp_plugin.tape.known_kernels import is_own
+from recomp_plugin.tape.operators import OWN_NAMESPACE, call_of
 from recomp_plugin.tape.storage import address_of, is_plain
 
 # Any further results are simply kept.
@@ -48,13 +49,13 @@ def _operator_for(name: str) -> Any:
 
 
 def run_call(tensors: list[Tensor], token: Tensor) -> tuple[Tensor | None, ...]:
-    call: _Call = vars(token.untyped_storage())["call"]
+    call: _Call | _Once = call_of(token)
     return call.run(tensors)
 
 
 def has_drawn(token: Tensor) -> bool:
     """Whether the call holds a generator's state for its replay."""
-    return vars(token.untyped_storage())["call"].random is not None
+    return call_of(token).random is not None
 
 
 class _Context:
@@ -83,6 +84,8 @@ class _Call:
     def __init__(self, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._name, self._forward = function.__name__, forward
         context, args = (args[0], args[1:]) if takes_context(function) else (None, args)
+        # This package's own functions say what they cost, in their first argument.
+        self.flops: float | None = args[0].flops if is_own(function) else None
         self._needs = None if context is None else context.needs_input_grad
         self._first: Any = context, args, kwargs
         self._leaves, self._layout = tree_flatten((args, kwargs))
@@ -105,6 +108,7 @@ class _Call:
         self._generator: torch.Generator | None = None
         self.random: RandomState | None = None
         self.result: Any = None
+        self.repeated_flops = 0.0
 
     def prepare(self) -> None:
         device = self.tensors[0].device
@@ -169,11 +173,39 @@ def call_as_operator(function: Any, forward: Callable[..., Any], args: Any, kwar
     """Run ``forward``, which is ``function``'s, and return what it does."""
     call = _Call(function, forward, args, kwargs)
     call.prepare()
+    return _dispatch(function.__name__, call)
+
+
+def run_as_operator(
+    name: str, run: Callable[[], Any], tensors: list[Tensor], flops: float, repeated_flops: float
+) -> Any:
+    """Show a trace all of ``run``, which reads ``tensors``, as one call that is never replayed.
+
+    ``repeated_flops`` are those that it takes beyond plain training's ``flops``.
+    """
+    return _dispatch(name, _Once(run, tensors, flops, repeated_flops))
+
+
+class _Once:
+    def __init__(
+        self, run: Callable[[], Any], tensors: list[Tensor], flops: float, repeated_flops: float
+    ) -> None:
+        self._run, self._keys = run, excluded_keys()
+        self.tensors, self.flops, self.repeated_flops = tensors, flops, repeated_flops
+        self.result: Any = None
+
+    def run(self, _: list[Tensor]) -> tuple[Tensor | None, ...]:
+        with above_modes(self._keys):
+            self.result = self._run()
+        return (*tensors_in(self.result), *[None] * _RESULTS)[:_RESULTS]
+
+
+def _dispatch(name: str, call: _Call | _Once) -> Any:
     with no_dispatch_modes():
         token = torch.empty(1, dtype=torch.uint8, device="cpu")[:0]
     vars(token.untyped_storage())["call"] = call
     try:
-        _operator_for(re.sub(r"\W", "_", function.__name__, flags=re.ASCII))(call.tensors, token)
+        _operator_for(re.sub(r"\W", "_", name, flags=re.ASCII))(call.tensors, token)
         return call.result
     finally:
         # A recipe holds the token, and must hold no tensor through it.

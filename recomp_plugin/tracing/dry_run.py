@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +19,9 @@ from torch import Tensor, nn
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, unpatched_backward
-from recomp_plugin._torch.fake import NEEDS_DATA
+from recomp_plugin._torch.fake import LOGGER, NEEDS_DATA
 from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.devices import CPU, Device
 from recomp_plugin.errors import ConfigError
@@ -54,6 +56,18 @@ class LossWatch(Protocol):
     def close(self) -> None: ...
 
 
+class Tiling(Protocol):
+    """See ``tiles/tiling.py``."""
+
+    def start(self) -> None: ...
+
+    def run_layer(
+        self, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def enter_in(self, trace: Trace) -> None: ...
+
+
 def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
@@ -70,6 +84,7 @@ def dry_run(
     loss: LossWatch | None = None,
     device: Device = CPU,
     replayable: Sequence[str | type] = (),
+    tiling: Callable[[nn.Module, Named, KnownKernels], Tiling] | None = None,
 ) -> Trace:
     """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
 
@@ -83,11 +98,18 @@ def dry_run(
         tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
         step = _DryStep(twin(model), tape, loss)
         tape.hazards.weights.update(weights_of(twin(model)))
-        for name, module in layers:
-            step.wrap(name or type(module).__name__, twin(module))
+        named = [(name or type(module).__name__, twin(module)) for name, module in layers]
+        tiles = None if tiling is None else tiling(twin(model), named, tape.hazards.kernels)
+        for name, module in named:
+            step.wrap(name, module, tiles)
         fake_args, fake_kwargs = twin((tuple(args), dict(kwargs)))
+        if tiles is not None:
+            tiles.start()
         with mode:
-            return step.run(forward, fake_args, fake_kwargs, autocast)
+            trace = step.run(forward, fake_args, fake_kwargs, autocast)
+        if tiles is not None:
+            tiles.enter_in(trace)
+        return trace
 
     # A new thread has none of the caller's modes, hooks, profiler or compiler.
     with _undisturbed(), ThreadPoolExecutor(1) as thread:
@@ -113,6 +135,7 @@ def _undisturbed() -> Iterator[None]:
     """Scalars are really drawn, as for LayerDrop. The collector would only walk the trace."""
     states, collects = (random.getstate(), np.random.get_state()), gc.isenabled()
     gc.disable()
+    was_quiet, LOGGER.disabled = LOGGER.disabled, True
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -120,6 +143,7 @@ def _undisturbed() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+        LOGGER.disabled = was_quiet
         if collects:
             gc.enable()
 
@@ -142,8 +166,10 @@ class _DryStep:
         self._tracer = ShapeTracer(tape, {id(t.untyped_storage()) for t in tensors})
         self._counts: Counter[str] = Counter()
 
-    def wrap(self, name: str, module: nn.Module) -> None:
+    def wrap(self, name: str, module: nn.Module, tiles: Tiling | None) -> None:
         forward = module.forward
+        if tiles is not None:
+            forward = partial(tiles.run_layer, module, forward)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if self._tracer.layer is not None or not torch.is_grad_enabled():

@@ -7,18 +7,21 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from recomp_plugin._torch.tensors import Deferred, base_of, is_weight, tensors_in
+from recomp_plugin.devices import Work
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.planning.trace import NEVER, Origin
-from recomp_plugin.tape.operators import Operator
+from recomp_plugin.tape.operators import Operator, call_of, operator
 from recomp_plugin.tape.storage import address_of, is_plain, storage_of
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tape.values import Recipe
 from recomp_plugin.tracing.ledger import Entry, Ledger
 from recomp_plugin.tracing.nodes import NodeWatch
 from recomp_plugin.tracing.repeats import Repeats
+from recomp_plugin.tracing.scratch import Scratch
 from recomp_plugin.tracing.timings import Timings
 
 
@@ -97,6 +100,9 @@ class Notes:
     def measure(self, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> tuple[Any, int]:
         """A call's result, and the bytes that it allocated and freed again."""
         meter = self._meter
+        if meter is None and operator(func).is_function and self.layer is None:
+            scratch = Scratch(self.tape.device)
+            return scratch.run(func, args, kwargs), scratch.peak - scratch.level
         if meter is None:
             result = run()
             is_dense = all(map(is_plain, tensors_in((args, result))))
@@ -167,7 +173,16 @@ class Notes:
         self.trace.flops.append(flops)
         if self.is_real and device.is_asynchronous:
             self.timings.note_call(cost, None, op, inputs + outputs, flops)
+        if op.is_function and (again := call_of(args[1]).repeated_flops):
+            self._note_tiles(again, inputs[0].dtype)
         return result, [ledger.allocate(workspace, Origin.STEP, now, now + 0.25)] if dense else []
+
+    def _note_tiles(self, flops: float, dtype: torch.dtype) -> None:
+        trace, cost = self.trace, len(self.trace.flops)
+        trace.flops.append(flops)
+        trace.extra_costs.append(cost)
+        trace.tile_costs.append(cost)
+        self.timings.note_work(cost, Work(0, flops, dtype, 0.0))
 
     def note_side_stream(self, tensors: list[Tensor]) -> None:
         self.tape.note_side_stream(tensors)

@@ -1,0 +1,146 @@
+"""Decide, as a step comes to its first layer, whether it needs tiles.
+
+A first step has no trace to go by, and one without tiles might not fit. So that layer is run on
+fake tensors, with tiles and without, and taken to stand for all of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recomp_plugin._torch.modes import unrecorded
+from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.tensors import tensors_in, tree_map_only
+from recomp_plugin.config import Options
+from recomp_plugin.devices import CPU, Device
+from recomp_plugin.devices.imagined import IMAGINED_CUDA
+from recomp_plugin.errors import ConfigError
+from recomp_plugin.model.takeover import bypass_checkpointing
+from recomp_plugin.planning.cache import touch
+from recomp_plugin.planning.planner import Planner, Prediction
+from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.tape.known_kernels import KnownKernels
+from recomp_plugin.tape.storage import is_plain
+from recomp_plugin.tiles.tiling import LEAST_ROWS, Tiling
+from recomp_plugin.tracing.dry_run import dry_run
+
+_FORMS, _SHAPES = 16, 16
+# For a layer that cannot run on fake tensors, in multiples of its input: with a gated MLP or a
+# block of experts, whole and in tiles.
+_WHOLE, _TILED = 60, 20
+
+
+def allows_tiles(options: Options) -> bool:
+    rules = options.rules
+    return not options.exact and rules.can_drop_everything and not rules.has_segments
+
+
+class LayerCall(NamedTuple):
+    module: nn.Module
+    args: Any
+    kwargs: Any
+    device: Device
+    autocast: torch.dtype | None
+
+    @property
+    def first(self) -> Tensor:
+        return next(iter(tensors_in((self.args, self.kwargs))), torch.empty(0))
+
+
+class _Estimate(NamedTuple):
+    shape: tuple[int, ...]
+    # What the layers add at their lowest-memory setting.
+    whole: float
+    tiled: float
+
+
+class Need:
+    def __init__(
+        self, model: nn.Module, layers: Named, options: Options, kernels: KnownKernels
+    ) -> None:
+        self._options = replace(options, offload=None, offload_limit=None)
+        self._is_possible = bool(layers) and allows_tiles(replace(options, exact=False))
+        self.tiling = Tiling(model, layers, kernels) if layers and allows_tiles(options) else None
+        # How many other layers' tensors are in memory during the last one's backward.
+        self._others = 1 if options.offloads else max(0, len(layers) - 1)
+        self._estimates: OrderedDict[Hashable, list[_Estimate]] = OrderedDict()
+        # The forms of steps that have turned out not to fit without tiles.
+        self._misjudged: set[Hashable] = set()
+        # The first layer call of the last traced step, with no data.
+        self._example: LayerCall | None = None
+
+    def are_needed(self, form: Hashable, call: LayerCall, room: float) -> bool:
+        """For a step that no trace covers. ``room`` is the bytes that its layers may add."""
+        if form in self._misjudged:
+            return True
+        self._estimates.setdefault(form, [])
+        known, shape = touch(self._estimates, form, _FORMS), tuple(call.first.shape)
+        for old in known:  # Sizes grow at least in step with the shape, and at most as its square.
+            ratios = [new / max(1, size) for new, size in zip(shape, old.shape, strict=True)]
+            up, down = (math.prod(pick(1.0, r) for r in ratios) for pick in (max, min))
+            if old.whole * up**2 * down <= room:
+                return False
+            if old.whole * up * down**2 > room and old.tiled < math.inf:
+                return old.tiled < old.whole
+        whole = self._added(call, tiles=False)
+        tiled = self._added(call, tiles=True) if whole > room else math.inf
+        known[:] = [*known[1 - _SHAPES :], _Estimate(shape, whole, tiled)]
+        return tiled < whole
+
+    def note_example(self, call: LayerCall) -> None:
+        def blank(item: Any) -> Any:
+            if isinstance(item, Tensor) and is_plain(item):
+                return torch.empty(item.size(), dtype=item.dtype, device="meta")
+            return item if isinstance(item, int | float | str) else None
+
+        with unrecorded():
+            args, kwargs = tree_map_only(object, blank, (call.args, call.kwargs))
+        self._example = call._replace(args=args, kwargs=kwargs) if self._is_possible else None
+
+    def saving(self) -> float:
+        """The bytes by which tiles would lower the layers' peak in the last traced step."""
+        if (call := self._example) is None or math.prod(call.first.shape[:-1]) < LEAST_ROWS:
+            return 0.0
+        return max(0.0, self._added(call, tiles=False) - self._added(call, tiles=True))
+
+    def would_help(self, form: Hashable, ran: Prediction) -> bool:
+        """A step that ``ran`` without tiles has not fitted. If so, others like it get them."""
+        if self.tiling is None or ran.head_peak >= ran.bare_peak or not self.saving():
+            return False
+        self._misjudged.add(form)
+        return True
+
+    def _added(self, call: LayerCall, tiles: bool) -> float:
+        size = call.first.nbytes
+        try:
+            trace = dry_run(
+                call.module,
+                [("", call.module)],
+                call.args,
+                call.kwargs,
+                _with_gradient,
+                autocast=call.autocast,
+                device=IMAGINED_CUDA if call.device.is_asynchronous else CPU,
+                replayable=self._options.vouched,
+                tiling=Tiling if tiles else None,
+            )
+        except ConfigError:
+            return size * (self._others + (_TILED if tiles else _WHOLE))
+        planner = Planner(trace, self._options)
+        lean = planner.learning(planner.costs, MemoryLimits())
+        return lean.bare_peak + self._others * (size + lean.kept_bytes)
+
+
+def _with_gradient(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """As in a layer further on, the input needs a gradient and the output's takes memory."""
+    bypass_checkpointing(twin)
+    first = tensors_in((args, kwargs))[0]
+    first.requires_grad_(first.is_floating_point())
+    return [2 * output for output in tensors_in(twin(*args, **kwargs)) if output.requires_grad]

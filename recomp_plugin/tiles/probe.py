@@ -1,0 +1,215 @@
+"""Find out whether a part can run in tiles, and what that would save.
+
+It is run three times: on a few equal rows, for its operators; on shapes alone at its real size,
+for what Python code does from some size on; and on a few real rows, whole and in tiles.
+Invariant: these runs leave no mark on the model, its inputs or any generator.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recomp_plugin._torch.autograd import BackwardPass, function_of
+from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modes import under_fake_tensors, unrecorded
+from recomp_plugin._torch.tensors import tensors_in, tree_flatten
+from recomp_plugin.tape.known_kernels import KnownKernels
+from recomp_plugin.tape.storage import storage_of
+from recomp_plugin.tiles.dropout import Draw, Dropouts
+from recomp_plugin.tiles.part import Part, contents
+from recomp_plugin.tiles.rowwise import RowCheck, Storages, Unsuited
+
+# By the bytes of a result's elements: how far tiles may be from the whole, by relative norm.
+# Single precision may mean TF32.
+_TOLERANCES = {2: 5e-2, 4: 2e-3, 8: 1e-9}
+
+
+@dataclass
+class Verdict:
+    # What rules out tiles, if anything does; and the most rows for which that has been tried.
+    reason: str = ""
+    rows: int = 0
+    # For one row: the FLOPs, and the bytes that backward needs beside the part's inputs.
+    flops: float = 0.0
+    saved_bytes: float = 0.0
+    draws: list[Draw] = field(default_factory=list)
+    # For each tensor that it returns, whether its rows come as one dimension.
+    is_flat: list[bool] = field(default_factory=list)
+
+
+def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdict:
+    verdict = Verdict(rows=part.rows)
+    try:
+        with _unseen():
+            few = _primes(part, [2] * len(part.lead))
+            check = _check(part, tensors, few, kernels, verdict)
+            if verdict.saved_bytes and not under_fake_tensors():
+                # A foreign kernel would read past the end of a tensor that is only a shape.
+                if not check.has_foreign:
+                    with torch.no_grad():
+                        large = _check(part, tensors, _primes(part, part.lead), kernels)
+                    if large.constants - check.constants:
+                        raise Unsuited("depends on the number of rows")
+                _confirm(part, tensors, few)
+    except Unsuited as error:
+        verdict.reason = str(error)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # Whatever the model's own code raises.
+        verdict.reason = "does not run on another number of rows"
+    return verdict
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    layer, states = current.layer, (random.getstate(), np.random.get_state())
+    projection, current.layer, current.projection = current.projection, None, None
+    try:
+        with unrecorded(), torch.inference_mode(False), torch.enable_grad():
+            yield
+        if random.getstate() != states[0] or repr(np.random.get_state()[2:]) != repr(states[1][2:]):
+            raise Unsuited("draws random numbers in Python")
+    finally:
+        current.layer, current.projection = layer, projection
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _primes(part: Part, least: Sequence[int]) -> list[int]:
+    """Leading dimensions that share no factor with any other."""
+    # A router may have one more class than it has experts.
+    lead, taken = [], {size + more for size in part.sizes() for more in (0, 1)} | {2}
+    for size, start in zip(part.lead, least, strict=True):
+        primes = (
+            n for n in itertools.count(start) if all(n % d for d in range(2, math.isqrt(n) + 1))
+        )
+        lead.append(next(p for p in primes if all(t % p for t in taken)) if size > 1 else 1)
+        taken.add(lead[-1])
+    return lead
+
+
+def _sample(part: Part, tensors: Sequence[Tensor], picks: Tensor, lead: Sequence[int]) -> list[Any]:
+    """The call's tensors with the rows that ``picks`` names; a single one is spread."""
+    found = []
+    for tensor, has_rows in zip(tensors, part.has_rows, strict=True):
+        row, tensor = tensor.shape[len(lead) :], tensor.detach()
+        if has_rows:
+            picked = tensor.reshape(part.rows, *row).index_select(0, picks.to(tensor.device))
+            tensor = picked.expand(math.prod(lead), *row).view(*lead, *row)
+        found.append(tensor)
+    return found
+
+
+def _check(
+    part: Part,
+    tensors: Sequence[Tensor],
+    lead: list[int],
+    kernels: KnownKernels,
+    verdict: Verdict | None = None,
+) -> RowCheck:
+    """With no ``verdict`` to fill in, it runs on shapes alone."""
+    rows, draws = math.prod(lead), []
+    picks = torch.zeros(1 if verdict is None else rows, dtype=torch.long)
+    given = _sample(part, tensors, picks, lead)
+    for index, tensor in enumerate(given):
+        if not tensor.is_floating_point():
+            given[index] = tensor.contiguous()
+        elif verdict is not None:
+            given[index] = tensor.clone().requires_grad_()
+    trained = [weight.detach().requires_grad_() for weight in part.trained]
+    module, run = part.bound(trained)
+    check = RowCheck(lead, [*given, *trained], kernels, only_shapes=verdict is None)
+
+    def drop(tensor: Tensor, p: float, inplace: bool) -> Tensor:
+        is_in_order = verdict is None or tensor.is_contiguous()
+        if list(tensor.shape[: len(lead)]) != lead or check.routes or not is_in_order:
+            raise check.refuse("has dropout on rows in another order")
+        draws.append(Draw(tuple(tensor.shape[len(lead) :]), tensor.dtype, p, inplace))
+        return tensor if inplace else tensor.clone()
+
+    def save(tensor: Tensor) -> None:
+        if check.has_rows(tensor) and tensor not in seen and (storage := storage_of(tensor)):
+            seen.add([tensor])
+            saved.append(storage.nbytes())
+
+    seen, saved = Storages(given), [0]
+    before, dropouts = contents(module), Dropouts(drop)
+    try:
+        check.start()
+        with torch.autograd.graph.saved_tensors_hooks(save, _never), dropouts:
+            result = run(given)
+    except Exception:
+        if not check.reason:
+            raise
+    finally:
+        check.stop()
+    if check.reason:
+        raise Unsuited(check.reason)
+    after = contents(module)
+    if len(before) != len(after) or not all(map(_is_same, before, after)):
+        raise Unsuited("changes its own attributes")
+    if dropouts.has_hooks:
+        raise Unsuited("puts a hook on a tensor")
+    outputs = tensors_in(result)
+    for node in BackwardPass(outputs, False, False).nodes():
+        if (function := function_of(node)) is not None:
+            check.has_foreign = True
+            if not kernels.has_function(function):
+                raise Unsuited(f"calls {function.__name__}, which is not known to be pure")
+    if verdict is not None:
+        verdict.is_flat = [_is_flat(output, lead) for output in outputs]
+        if not outputs or any(
+            t is not None and not isinstance(t, Tensor) for t in tree_flatten(result)[0]
+        ):
+            raise Unsuited("returns more than tensors")
+        size = sum(saved) - sum(output.nbytes for output in outputs if output in seen)
+        verdict.saved_bytes, verdict.flops, verdict.draws = (
+            max(0, size) / rows,
+            check.flops / rows,
+            draws,
+        )
+    return check
+
+
+def _never(_: Any) -> Tensor:
+    raise Unsuited("runs a backward of its own")
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    return before is after or (isinstance(before, int | float | str) and before == after)
+
+
+def _is_flat(output: Tensor, lead: list[int]) -> bool:
+    is_flat = list(output.shape[: len(lead)]) != lead
+    if not output.is_contiguous() or (is_flat and output.shape[:1] != (math.prod(lead),)):
+        raise Unsuited("returns something other than rows")
+    return is_flat
+
+
+def _confirm(part: Part, tensors: Sequence[Tensor], lead: list[int]) -> None:
+    rows = math.prod(lead)
+    picks = torch.linspace(0, part.rows - 1, rows, dtype=torch.float64).long()
+    _, run = part.bound()
+
+    def results(picked: Tensor, shape: Sequence[int]) -> list[Tensor]:
+        with torch.no_grad(), Dropouts(lambda tensor, *_: tensor):
+            outputs = tensors_in(run(_sample(part, tensors, picked, shape)))
+        return [output.reshape(len(picked), -1) for output in outputs]
+
+    ones = [1] * (len(lead) - 1)
+    tiles = [results(half, [*ones, len(half)]) for half in picks.tensor_split(2)]
+    for whole, *pieces in zip(results(picks, lead), *tiles, strict=True):
+        tolerance = _TOLERANCES.get(whole.itemsize, 0.0) * whole.is_floating_point()
+        wanted, got = whole.double(), torch.cat(pieces).double()
+        if (wanted - got).norm() > tolerance * wanted.norm():
+            raise Unsuited("gives other values for a row when it comes with other rows")
