@@ -180,7 +180,8 @@ class Guard:
         lasting = max(0, left - known - self.statics.communication_after_backward())
         if self.lasting_recurs:
             return 0
-        if not ran.planner.trace.retains_graph and lasting > ran.limits.margin * ran.bare_peak:
+        margin = ran.profile.activation_peak - ran.bare_peak
+        if not ran.planner.trace.retains_graph and lasting > margin:
             self._other_to_come = self.budget.other_allocated_bytes + lasting // 2
         self.budget.add_other(lasting, self.statics)
         return lasting

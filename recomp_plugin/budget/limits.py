@@ -287,6 +287,8 @@ class Budget:
         for name, (changed_trace, changed) in changes.items():
             hardest = _hardest(Planner(changed_trace, changed), leanest.costs, leanest.limits)
             size = self._needs(hardest, statics)[option]
+            if hardest.loss_head is not leanest.loss_head:  # Its workspace has not been measured.
+                size += math.ceil(2 * MemoryLimits.margin * hardest.bare_peak)
             if size < min(own, self.minimums[option]) and size not in found.values():
                 found[name] = size
             above_head, least = hardest.bare_peak - hardest.head_peak, _LEAST_GAIN * size

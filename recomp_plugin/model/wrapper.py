@@ -89,7 +89,7 @@ def _without_stand_ins(get_state: Callable[[], Any]) -> Any:
 class _Detour(Wrapper):
     """A wrapper as its owner sees it, for one call that came from ``torch.compile``."""
 
-    enters_compiler = True
+    enters_compiler, buffers = True, None
 
     def __init__(self, wrapper: Wrapper, callback: Any) -> None:
         self.module, self.name, self.is_layer = wrapper.module, wrapper.name, wrapper.is_layer

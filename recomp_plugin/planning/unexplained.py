@@ -44,7 +44,8 @@ def unexplained_bytes(trace: Trace, profile: Profile, untraced: int, recurs: boo
         which = np.searchsorted(births, times, side="right") - 1
         # A peak came at some time since the last reading, and a single moment must reach it.
         is_moment = np.diff(births, append=trace.end)[which] <= 1
-        reached = np.where(is_moment & (peaks > highest), model[profile.cells(times)], highest)
+        is_higher = peaks > highest + _NEGLIGIBLE * profile.activation_peak
+        reached = np.where(is_moment & is_higher, model[profile.cells(times)], highest)
         excess = np.maximum(levels - model[cells], peaks - reached)
         # A layer's backward has all that it saved in memory under any plan, so its peak decides.
         tops = np.zeros(len(sizes))

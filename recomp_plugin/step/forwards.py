@@ -111,9 +111,10 @@ class Forwards:
         """
         self.is_reached = False
         self.stops_short = backward.keeps_graph and backward.has_targets and backward.is_last
-        nodes = backward.nodes() if self.stops_short else ()
-        firsts = [node for node in nodes if node.metadata.get(_FIRST) == id(self)]
-        self.stops_short &= bool(firsts)
+        if not self.stops_short:
+            return []
+        firsts = [node for node in backward.nodes() if node.metadata.get(_FIRST) == id(self)]
+        self.stops_short = bool(firsts)
         return [node.register_prehook(self._note_first) for node in firsts]
 
     def _note_first(self, _: Any) -> None:
