@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ from recomp_plugin.offline.adapters import NF4, QuantisedMatMul, with_adapters
 from recomp_plugin.offline.scaling import Scaling, length_of, resized
 from recomp_plugin.offline.setup import ADAMW, ADAMW_8BIT, Setup
 from recomp_plugin.planning.placement import LossHead
-from recomp_plugin.planning.planner import Planner
+from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
+from recomp_plugin.tiles.need import allows_tiles
+from recomp_plugin.tiles.tiling import Tiling
 from recomp_plugin.tracing.dry_run import dry_run
 
 _USUAL_RANK = 16
@@ -104,8 +107,7 @@ class _Question:
 
     def answer(self, setup: Setup) -> Forecast:
         options, footprint = self._options, self._footprint(setup)
-        planner = Planner(self._trace(setup), options)
-        forecast = Forecast(planner.decide(planner.costs, footprint.limits()), footprint)
+        forecast = Forecast(self._decide(setup, options), footprint)
         forecast.title = f"{type(self._model).__name__}, batch {self._batch}"
         if setup.lora and _has_stacked_weights(self._built(setup)[1]):
             forecast.remarks.append(
@@ -115,14 +117,30 @@ class _Question:
         if not options.has_budget:
             return forecast
         try:
-            forecast.largest_batches = self._batches(setup).largest(options, footprint)
+            forecast.largest_batches = self._largest(partial(self._largest_batches, setup))
             if self._length is not None:
-                forecast.largest_sequences = self._longest(setup, footprint)
+                forecast.largest_sequences = self._largest(partial(self._longest, setup))
         except ConfigError as error:
             forecast.remarks.append(f"Other sizes could not be traced. {error}")
         if not forecast.fits:
             forecast.remedies = list(self._remedies(setup, forecast))
         return forecast
+
+    def _decide(self, setup: Setup, options: Options, quickly: bool = False) -> Prediction:
+        """With tiles if it does not fit without, and they lower its peak."""
+        footprint, found = self._footprint(setup), []
+        for tiles in (False, True)[: 1 + allows_tiles(options)]:
+            planner = Planner(self._trace(setup, tiles), options)
+            found.append(planner.decide(planner.costs, footprint.limits(), quickly))
+            if footprint.holds(found[-1]):
+                return found[-1]
+        return min(found, key=footprint.peak)
+
+    def _largest(self, find: Callable[[bool], dict[str, LargestBatch]]) -> dict[str, LargestBatch]:
+        found = find(False)
+        policies = [name for name in found if allows_tiles(self._options.under(name))]
+        tiled = find(True) if policies else {}
+        return found | {n: tiled[n] for n in policies if tiled[n].batch > found[n].batch}
 
     def _built(self, setup: Setup) -> tuple[nn.Module, Named]:
         key = setup.lora, setup.quantize
@@ -137,8 +155,10 @@ class _Question:
     def _footprint(self, setup: Setup) -> Footprint:
         return setup.footprint(*self._built(setup), self._options)
 
-    def _trace(self, setup: Setup, batch: int | None = None, length: int | None = None) -> Trace:
-        key = setup.lora, setup.quantize, batch or self._batch, length or self._length
+    def _trace(
+        self, setup: Setup, tiles: bool, batch: int | None = None, length: int | None = None
+    ) -> Trace:
+        key = setup.lora, setup.quantize, tiles, batch or self._batch, length or self._length
         if key not in self._traces:
             inputs = resized(self._inputs, 0, self._batch, batch or self._batch)
             if length and self._length:
@@ -155,6 +175,7 @@ class _Question:
                 loss=watch,
                 device=setup.imagined,
                 replayable=(*self._options.vouched, QuantisedMatMul),
+                tiling=Tiling if tiles else None,
             )
         return self._traces[key]
 
@@ -163,24 +184,25 @@ class _Question:
         output = twin(*args, **kwargs)
         return output if self._loss is None else self._loss(output)
 
-    def _batches(self, setup: Setup) -> Scaling:
+    def _largest_batches(self, setup: Setup, tiles: bool) -> dict[str, LargestBatch]:
         low = max(2, self._batch)
-        return Scaling(lambda size: self._trace(setup, batch=size), (low, 2 * low))
+        scaling = Scaling(lambda size: self._trace(setup, tiles, batch=size), (low, 2 * low))
+        return scaling.largest(self._options, self._footprint(setup))
 
-    def _sequences(self, setup: Setup, near: int) -> Scaling:
+    def _sequences(self, setup: Setup, tiles: bool, near: int) -> Scaling:
         most = most_positions(self._model)
         longest = min(max(near, _SHORTEST_TRACED), most)
         points = [longest - step * max(1, longest // 4) for step in range(3)]
-        return Scaling(lambda size: self._trace(setup, length=size), points, most)
+        return Scaling(lambda size: self._trace(setup, tiles, length=size), points, most)
 
-    def _longest(self, setup: Setup, footprint: Footprint) -> dict[str, LargestBatch]:
+    def _longest(self, setup: Setup, tiles: bool) -> dict[str, LargestBatch]:
         """A longer sequence may run other operators, as it does once it passes a sliding window."""
         assert self._length is not None
-        scaling = self._sequences(setup, self._length)
+        footprint, scaling = self._footprint(setup), self._sequences(setup, tiles, self._length)
         found = scaling.largest(self._options, footprint)
         furthest = max(each.batch for each in found.values())
         if furthest > self._length and not scaling.holds_at(furthest):
-            again = self._sequences(setup, furthest).largest(self._options, footprint)
+            again = self._sequences(setup, tiles, furthest).largest(self._options, footprint)
             found |= {name: again[name] for name in found if found[name].batch > self._length}
         return found
 
@@ -189,8 +211,7 @@ class _Question:
         if footprint.is_full:
             return False
         leanest = options.under("full") if options.rules.searches else options
-        planner = Planner(self._trace(setup), leanest)
-        return footprint.holds(planner.decide(planner.costs, footprint.limits(), quickly=True))
+        return footprint.holds(self._decide(setup, leanest, quickly=True))
 
     def _remedies(self, setup: Setup, forecast: Forecast) -> Iterator[str]:
         """Changes that would each make it fit. Two go together only if neither does alone."""
