@@ -68,8 +68,8 @@ class Headroom:
             if device.fragments() and (done := device.defragment()):
                 self._notices.warn(
                     "fragmentation",
-                    f"A step may need {format_bytes(peak)} of the {format_bytes(limit)} that the "
-                    f"device can give, which leaves little for fragmentation. {done}",
+                    f"A step may need most of the {format_bytes(limit)} that the device can "
+                    f"give, which leaves little for fragmentation. {done}",
                 )
             self._fragments = device.fragments()
         if not (self._fragments and shapes_change and self.share > _WITH_CHANGING_SHAPES):

@@ -215,7 +215,7 @@ class Controller:
         context.form = context.entry, context.signature.form, first.name, signature.form, modes
         context.dims = context.signature.dims + signature.dims
         limits = self.guard.surprises.applied(context.limits, context.dims, context.signature.size)
-        call = first.module, args, kwargs, statics.device, modes[1]
+        call = args, kwargs, statics.device, modes[1]
         tiles = self.tiles.tiling is not None and self._needs_tiles(
             context, limits, LayerCall(*call)
         )

@@ -1,7 +1,7 @@
 """Decide, as a step comes to its first layer, whether it needs tiles.
 
-A first step has no trace to go by, and one without tiles might not fit. So that layer is run on
-fake tensors, with tiles and without, and taken to stand for all of them.
+A first step has no trace to go by, and one without tiles might not fit. So one layer of each
+kind is run on fake tensors, with tiles and without.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from recomp_plugin._torch.modes import unrecorded
 from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in, tree_map_only
+from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.config import Options
 from recomp_plugin.devices import CPU, Device
 from recomp_plugin.devices.imagined import IMAGINED_CUDA
@@ -31,7 +33,7 @@ from recomp_plugin.tape.storage import is_plain
 from recomp_plugin.tiles.tiling import LEAST_ROWS, Tiling
 from recomp_plugin.tracing.dry_run import dry_run
 
-_FORMS, _SHAPES = 16, 16
+_FORMS, _SHAPES, _KINDS = 16, 16, 4
 # For a layer that cannot run on fake tensors, in multiples of its input: with a gated MLP or a
 # block of experts, whole and in tiles.
 _WHOLE, _TILED = 60, 20
@@ -43,7 +45,6 @@ def allows_tiles(options: Options) -> bool:
 
 
 class LayerCall(NamedTuple):
-    module: nn.Module
     args: Any
     kwargs: Any
     device: Device
@@ -68,6 +69,7 @@ class Need:
         self._options = replace(options, offload=None, offload_limit=None)
         self._is_possible = bool(layers) and allows_tiles(replace(options, exact=False))
         self.tiling = Tiling(model, layers, kernels) if layers and allows_tiles(options) else None
+        self._layers = [module for _, module in layers]
         # How many other layers' tensors are in memory during the last one's backward.
         self._others = 1 if options.offloads else max(0, len(layers) - 1)
         self._estimates: OrderedDict[Hashable, list[_Estimate]] = OrderedDict()
@@ -118,24 +120,35 @@ class Need:
         return True
 
     def _added(self, call: LayerCall, tiles: bool) -> float:
-        size = call.first.nbytes
-        try:
-            trace = dry_run(
-                call.module,
-                [("", call.module)],
-                call.args,
-                call.kwargs,
-                _with_gradient,
-                autocast=call.autocast,
-                device=IMAGINED_CUDA if call.device.is_asynchronous else CPU,
-                replayable=self._options.vouched,
-                tiling=Tiling if tiles else None,
-            )
-        except ConfigError:
-            return size * (self._others + (_TILED if tiles else _WHOLE))
+        """Each kind of layer is tried on the first one's arguments, which may not suit it."""
+        kinds = {_kind(layer): layer for layer in reversed(self._layers)}
+        found = []
+        for layer in list(kinds.values())[-_KINDS:]:
+            with suppress(ConfigError):
+                found.append(self._added_by(layer, call, tiles))
+        return max(
+            found, default=call.first.nbytes * (self._others + (_TILED if tiles else _WHOLE))
+        )
+
+    def _added_by(self, layer: nn.Module, call: LayerCall, tiles: bool) -> float:
+        trace = dry_run(
+            layer,
+            [("", layer)],
+            call.args,
+            call.kwargs,
+            _with_gradient,
+            autocast=call.autocast,
+            device=IMAGINED_CUDA if call.device.is_asynchronous else CPU,
+            replayable=self._options.vouched,
+            tiling=Tiling if tiles else None,
+        )
         planner = Planner(trace, self._options)
         lean = planner.learning(planner.costs, MemoryLimits())
-        return lean.bare_peak + self._others * (size + lean.kept_bytes)
+        return lean.bare_peak + self._others * (call.first.nbytes + lean.kept_bytes)
+
+
+def _kind(layer: nn.Module) -> Hashable:
+    return type(layer), *map(whole_shape, layer.parameters())
 
 
 def _with_gradient(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import hosts_tile_cases
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from engines import assert_ran, attach, using
 from hosts_allocator import measured
 from hosts_deepspeed import (
     config,
+    count_collectives,
     finish,
     initialize,
     isolated,
@@ -76,6 +78,31 @@ def zero_2():
 def zero_3():
     _, (selective, full) = check_exact(config(3), ("selective", "full"))
     assert selective.collectives == full.collectives > 0
+
+
+def with_tiles(stage):
+    @isolated()
+    def run(options):
+        net = hosts_tile_cases.llama()
+        settings = config(stage) | {"zero_allow_untested_optimizer": True}
+        engine = initialize(net, settings, torch.optim.SGD(net.parameters(), lr=1))
+        before = count_collectives(engine)
+        with attach(engine, **options or {"policy": "none"}) as handle:
+            for index in range(3):
+                engine.backward(hosts_tile_cases.loss_of(engine, index))
+                engine.step()
+        collectives = count_collectives(engine) - before
+        return finish(engine), handle.plan, collectives
+
+    return run
+
+
+def zero_2_with_tiles_on_one_rank():
+    hosts_tile_cases.check(with_tiles(2), 0.5)
+
+
+def zero_3_with_tiles_on_one_rank():
+    hosts_tile_cases.check(with_tiles(3), 0.99)
 
 
 def zero_3_with_torchs_own_linear():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hosts_host_cases
 import hosts_long_cases
+import hosts_tile_cases
 import hosts_torch_cases
 import pytest
 from hosts_launch import LOOPBACK, assert_passed, free_port, launcher
@@ -15,7 +16,7 @@ from recomp_plugin import SelectiveRecompute
 
 CASES = [
     f"{module.__name__}.{name}"
-    for module in (hosts_torch_cases, hosts_host_cases, hosts_long_cases)
+    for module in (hosts_torch_cases, hosts_host_cases, hosts_long_cases, hosts_tile_cases)
     for name in module.CASES
 ]
 

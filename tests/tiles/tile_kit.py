@@ -1,9 +1,18 @@
 """Small models whose peak lies in a layer's backward. The plugin has no code for any of them."""
 
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
 import torch
 import transformers as tf
+from engines import attach
+from support import Measured
 from torch import nn
 from torch.nn import functional as F
+
+from recomp_plugin import BudgetError
+from recomp_plugin.step.controller import Controller
 
 TOKENS, WORDS = 512, 96
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -76,3 +85,36 @@ FAMILIES = {
     "vit": vit,
     "by hand": by_hand,
 }
+
+
+def refusal(model, loss, **options):
+    with attach(model, activation_budget=2048, **options), pytest.raises(BudgetError) as caught:
+        Measured(model, loss)
+    return caught.value
+
+
+def distance(step, other):
+    """Between their gradients, by relative norm."""
+    pairs = zip(step.state, other.state, strict=True)
+    ours, theirs = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
+    ours, theirs = (torch.cat([t.double().flatten() for t in each]) for each in (ours, theirs))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def assert_close(step, plain):
+    assert distance(step, plain) < 1e-5
+    for ours, theirs in zip(step.state, plain.state, strict=True):
+        if ours.is_floating_point():  # A key's bias has a gradient of nothing but rounding.
+            assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-7
+        else:
+            assert torch.equal(ours, theirs)
+
+
+@contextmanager
+def tiled(model, **options):
+    """With tiles wherever they are allowed, and with no budget to be refused."""
+    with (
+        mock.patch.object(Controller, "_needs_tiles", lambda *_: True),
+        attach(model, policy="full", exact=False, **options) as handle,
+    ):
+        yield handle
