@@ -22,6 +22,7 @@ CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 FABRIC_CHILD = "_forward_module"
 # What DDP, torch.compile, Fabric and torch's checkpoint wrapper add to a module's name.
 WRAPPER_CHILDREN = ("module", COMPILED_CHILD, FABRIC_CHILD, "_checkpoint_wrapped_module")
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # A module's ties to the compiler and to a running host.
 HOST_TIES = ("_compiled_call_impl", "_trainer", "_fabric")

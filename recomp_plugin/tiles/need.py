@@ -34,8 +34,8 @@ from recomp_plugin.tiles.tiling import LEAST_ROWS, Tiling
 from recomp_plugin.tracing.dry_run import dry_run
 
 _FORMS, _SHAPES, _KINDS = 16, 16, 4
-# For a layer that cannot run on fake tensors, in multiples of its input: with a gated MLP or a
-# block of experts, whole and in tiles.
+# For a layer that cannot run on fake tensors, in multiples of its input: above what a gated MLP
+# takes, whole and in tiles.
 _WHOLE, _TILED = 60, 20
 
 
@@ -138,6 +138,7 @@ class Need:
             call.kwargs,
             _with_gradient,
             autocast=call.autocast,
+            guesses_routes=True,
             device=IMAGINED_CUDA if call.device.is_asynchronous else CPU,
             replayable=self._options.vouched,
             tiling=Tiling if tiles else None,

@@ -7,6 +7,7 @@ module's hooks or changes the module, and none sees what is set on the module af
 from __future__ import annotations
 
 import math
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from types import MethodType
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recomp_plugin._torch.modules import MEMBER_TABLES
 from recomp_plugin._torch.tensors import has_own_dispatch, tree_flatten, tree_unflatten, version_of
 from recomp_plugin.errors import anchor_changed
 from recomp_plugin.tape.storage import is_plain
@@ -176,8 +178,8 @@ def _copy(
     for each in module.modules():
         state = vars(made[id(each)])
         for name, value in _attributes(each):
-            if isinstance(value, dict) and hasattr(value, "copy"):
-                state[name] = value.copy()
+            if name in MEMBER_TABLES or type(value) in (dict, OrderedDict, defaultdict):
+                state[name] = {} if name in MEMBER_TABLES else value.copy()
                 state[name].update((key, twin(item)) for key, item in value.items())
             elif type(value) in (list, set, tuple):
                 state[name] = type(value)(map(twin, value))

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from recomp_plugin._torch import compiler
 from recomp_plugin._torch.autograd import innermost_hooks
 from recomp_plugin._torch.modules import Named, has_hooks, is_callable
-from recomp_plugin._torch.zero import whole_shape
+from recomp_plugin._torch.zero import is_partitioned, whole_shape
 from recomp_plugin.model.layers import vocabulary_of
 from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.planning.cache import touch
@@ -34,6 +34,8 @@ LEAST_ROWS = 2 * TILES
 _MOST_VERDICTS = 512
 # A verdict is tried again once a traced step has this many times as many rows.
 _GROWTH = 1.25
+_HOOKED = "has a submodule with hooks, which must see the whole tensor"
+_GATHERED = "is gathered by ZeRO-3 in pieces. Name an MLP's class under leaf_module in the config"
 
 
 class Tiling:
@@ -124,7 +126,8 @@ class Tiling:
         """None if it runs whole."""
         inner = list(module.modules())[1:]
         if any(map(has_hooks, inner)):
-            self._whole[part.name] = "has a submodule with hooks, which must see the whole tensor"
+            is_zero = any(map(is_partitioned, module.parameters()))
+            self._whole[part.name] = _GATHERED if is_zero else _HOOKED
             return None
         if compiler.compiled_among([module, *inner]) or any(map(_is_opaque, inner)):
             return None

@@ -81,6 +81,7 @@ def dry_run(
     *,
     autocast: torch.dtype | None = None,
     keep_values: bool = True,
+    guesses_routes: bool = False,
     loss: LossWatch | None = None,
     device: Device = CPU,
     replayable: Sequence[str | type] = (),
@@ -93,7 +94,7 @@ def dry_run(
     """
 
     def run() -> Trace:
-        mode = ShapeMode(keep_values)
+        mode = ShapeMode(keep_values, guesses_routes)
         twin = Twin(model, mode.stand_in)
         tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
         step = _DryStep(twin(model), tape, loss)

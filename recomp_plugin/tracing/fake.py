@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from recomp_plugin._torch.fake import NEEDS_DATA, FakeMode, FakeTensor, in_kernel_invocation_manager
 from recomp_plugin._torch.operators import GROUPED_MM, ITEM
-from recomp_plugin._torch.tensors import ORDINARY, Deferred, is_alias_of, tensors_in
+from recomp_plugin._torch.tensors import ORDINARY, Deferred, is_alias_of, tensors_in, tree_map_only
+from recomp_plugin._torch.zero import is_partitioned, whole_shape
 from recomp_plugin.tape.operators import operator
 from recomp_plugin.tape.pure_calls import run_call
 from recomp_plugin.tracing.tracer import Tracer
@@ -21,6 +23,7 @@ _CPU = torch.device("cpu")
 _META = torch.device("meta")
 _MOST_REAL_ELEMENTS = 1 << 21
 _DEVICE = torch.ops.prim.device.default
+_CHOOSES = "topk", "argmax", "max"
 _INDEX = torch.ops.aten.index.Tensor
 
 
@@ -31,10 +34,11 @@ class ShapeMode(FakeMode):
     must build it when it cannot look, and that would overstate every layer.
     """
 
-    def __init__(self, keep_values: bool = True) -> None:
+    def __init__(self, keep_values: bool = True, guesses_routes: bool = False) -> None:
+        """With ``guesses_routes``, a router spreads the rows evenly over its choices."""
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._keep_values = keep_values
-        self._decomposing = False
+        self._guesses_routes, self._decomposing = guesses_routes, False
         self._results: dict[Hashable, Any] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -42,10 +46,10 @@ class ShapeMode(FakeMode):
         is_parameter = isinstance(tensor, nn.Parameter)
         if type(tensor) is Tensor and not tensor.is_meta and self._stays_real(tensor):
             return tensor.detach().to(_CPU, copy=True).requires_grad_(tensor.requires_grad)
-        if type(tensor) in ORDINARY:
+        if type(tensor) in ORDINARY and not is_partitioned(tensor):
             layout = torch.empty_like(tensor, device="meta")
         else:  # A sharded weight, say, which is gathered before a layer computes with it.
-            layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            layout = torch.empty(tuple(whole_shape(tensor)), dtype=tensor.dtype, device="meta")
         fake = FakeTensor(self, layout, _CPU).requires_grad_(tensor.requires_grad)
         return nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
 
@@ -84,7 +88,10 @@ class ShapeMode(FakeMode):
             with in_kernel_invocation_manager(self):
                 result = op.call(*args, **kwargs)
             return self._wrap(result)
-        return self._remembered(func, types, args, kwargs, inputs)
+        result = self._remembered(func, types, args, kwargs, inputs)
+        if self._guesses_routes and op.base in _CHOOSES and args[0].is_floating_point():
+            return tree_map_only(Tensor, partial(_evenly, args[0].shape[-1]), result)
+        return result
 
     def _infer(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Torch's own rules, with no values among the operators that they call in turn."""
@@ -143,6 +150,11 @@ class ShapeTracer(Tracer):
         if func is _DEVICE:
             return args[0].device
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _evenly(choices: int, like: Tensor) -> Tensor:
+    is_choice = like.dtype is torch.int64
+    return (torch.arange(like.numel()) % choices).view(like.shape) if is_choice else like
 
 
 def _positions(indices: list[Any]) -> list[Any]:

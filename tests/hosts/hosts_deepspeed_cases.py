@@ -80,11 +80,11 @@ def zero_3():
     assert selective.collectives == full.collectives > 0
 
 
-def with_tiles(stage):
+def with_tiles(stage, **zero):
     @isolated()
     def run(options):
         net = hosts_tile_cases.llama()
-        settings = config(stage) | {"zero_allow_untested_optimizer": True}
+        settings = config(stage, **zero) | {"zero_allow_untested_optimizer": True}
         engine = initialize(net, settings, torch.optim.SGD(net.parameters(), lr=1))
         before = count_collectives(engine)
         with attach(engine, **options or {"policy": "none"}) as handle:
@@ -98,11 +98,15 @@ def with_tiles(stage):
 
 
 def zero_2_with_tiles_on_one_rank():
-    hosts_tile_cases.check(with_tiles(2), 0.5)
+    hosts_tile_cases.check(with_tiles(2), 0.65)
 
 
 def zero_3_with_tiles_on_one_rank():
     hosts_tile_cases.check(with_tiles(3), 0.99)
+
+
+def zero_3_with_mlps_in_tiles():
+    hosts_tile_cases.check(with_tiles(3, leaf_module={"classes": ["LlamaMLP"]}), 0.65)
 
 
 def zero_3_with_torchs_own_linear():

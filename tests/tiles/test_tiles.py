@@ -1,4 +1,4 @@
-"""Tiles lower the smallest budget, give plain gradients up to rounding, and come only when needed."""
+"""Tiles lower the smallest budget, change gradients by rounding, and come only when needed."""
 
 import copy
 import re
