@@ -7,6 +7,13 @@ from recomp_plugin.planning.cache import PlanCache
 BYTES_A_SECOND, FLOPS_A_SECOND, HOST_SECONDS = 8e9, 5e10, 5e-6
 
 
+def fix_a_fast_host(setattr):
+    """Beside a GPU, so that plans go by the device's time however busy this machine is."""
+    reprice = PlanCache.reprice
+    setattr("recomp_plugin.step.step.plain_call_seconds", lambda: 1e-7)
+    setattr(PlanCache, "reprice", lambda self, _: reprice(self, 2e-7))
+
+
 def fix_prices(setattr=setattr):
     """On a CPU. The simulated GPU's own times are a model already."""
     reprice, facts = PlanCache.reprice, FolderLink.facts

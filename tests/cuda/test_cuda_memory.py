@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from cuda_kit import ON_A_GPU, gpt, needs_the_simulator, run_fresh
 from engines import attach
+from prices import fix_a_fast_host
 from support import GPT, MIB, Measured, checkpointed, tokens
 
 from benchmarks.budgets import sweep, worst_step_up
@@ -51,7 +52,8 @@ def test_a_peers_peak_is_never_refused(name, peer):
 
 @needs_the_simulator("time the device apart from the host")
 @pytest.mark.parametrize("offload", [None, "host"])
-def test_a_larger_budget_is_never_slower(offload):
+def test_a_larger_budget_is_never_slower(offload, monkeypatch):
+    fix_a_fast_host(monkeypatch.setattr)
     torch.use_deterministic_algorithms(False)
     workload = build("llama-1b", layers=4, device="cuda")
     rows = list(sweep(workload, 6, offload))
