@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.config import HOST, Options
+from recomp_plugin.devices.imagined import CONTEXT_BYTES
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.loss_head.watch import LossWatch
 from recomp_plugin.model.layers import find_layers, vocabulary_of
@@ -122,6 +123,9 @@ class _Question:
                 forecast.largest_sequences = self._largest(partial(self._longest, setup))
         except ConfigError as error:
             forecast.remarks.append(f"Other sizes could not be traced. {error}")
+        longest = forecast.largest_sequences.get(options.policy)
+        if longest and longest.batch and footprint.reserve and allows_tiles(options):
+            forecast.remarks.append(_to_the_brim(longest.batch, footprint, self._model))
         if not forecast.fits:
             forecast.remedies = list(self._remedies(setup, forecast))
         return forecast
@@ -249,6 +253,17 @@ class _Question:
                     return
             except ConfigError:  # This model, or its optimizer, takes no adapters.
                 return
+
+
+def _to_the_brim(tokens: int, footprint: Footprint, model: nn.Module) -> str:
+    """Such a run has expandable segments, and so may need none of what is left for them."""
+    assert footprint.memory_budget is not None
+    room = footprint.memory_budget - CONTEXT_BYTES - footprint.static_bytes
+    most = min(tokens * room / (footprint.usable - footprint.static_bytes), most_positions(model))
+    return (
+        f"With nothing left for fragmentation, the longest is at most {most:.0f} tokens. A run "
+        "between that and the table's length warns, and may exhaust the card."
+    )
 
 
 def _has_stacked_weights(layers: Named) -> bool:

@@ -120,8 +120,9 @@ class Prediction:
     @cached_property
     def replayed_seconds(self) -> float:
         """On the device."""
-        entries = *self.replayed, self.planner.trace.tile_costs
-        return float(sum(self.costs.seconds[costs].sum() for costs in entries)) + self.loss_seconds
+        seconds, tiles = self.costs.seconds, self.planner.trace.tile_costs
+        replays = sum(seconds[costs].sum() for costs in self.replayed)
+        return float(replays + seconds[tiles].sum()) + self.loss_seconds
 
     @cached_property
     def stalled_seconds(self) -> float:

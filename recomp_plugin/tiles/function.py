@@ -64,7 +64,8 @@ class TiledCall:
             return run(tensors[: self._count])
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        part, outputs = self.part, []
+        part = self.part
+        outputs: list[Tensor] = []
         _, run = part.bound()
         for rows in self._tiles():
             leaves, layout = tree_flatten(self._run(run, self._cut(tensors, rows)))

@@ -76,7 +76,10 @@ class Part:
         """Those that have nothing to do with the rows."""
         found = {size for _, shape, _ in self._forms for size in shape}
         for item in (*contents(self._module), *self._leaves):
-            found.update(item.shape if isinstance(item, Tensor) else [item] * (type(item) is int))
+            if isinstance(item, Tensor):
+                found.update(item.shape)
+            elif type(item) is int:
+                found.add(item)
         return found - {0}
 
     @cached_property
@@ -153,7 +156,7 @@ def contents(module: nn.Module) -> list[Any]:
     return found
 
 
-def _summary(item: Any) -> Hashable:
+def _summary(item: Any) -> Any:
     if isinstance(item, _SCALARS):
         return item
     if isinstance(item, Tensor):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -72,17 +73,21 @@ def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdi
 
 @contextmanager
 def _unseen() -> Iterator[None]:
-    layer, states = current.layer, (random.getstate(), np.random.get_state())
+    layer, states = current.layer, _python_generators()
     projection, current.layer, current.projection = current.projection, None, None
     try:
         with unrecorded(), torch.inference_mode(False), torch.enable_grad():
             yield
-        if random.getstate() != states[0] or repr(np.random.get_state()[2:]) != repr(states[1][2:]):
+        if pickle.dumps(_python_generators()) != pickle.dumps(states):
             raise Unsuited("draws random numbers in Python")
     finally:
         current.layer, current.projection = layer, projection
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+def _python_generators() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
 
 
 def _primes(part: Part, least: Sequence[int]) -> list[int]:

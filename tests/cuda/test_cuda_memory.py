@@ -55,7 +55,7 @@ def test_a_peers_peak_is_never_refused(name, peer):
 def test_a_larger_budget_is_never_slower(offload, monkeypatch):
     fix_a_fast_host(monkeypatch.setattr)
     torch.use_deterministic_algorithms(False)
-    workload = build("llama-1b", layers=4, device="cuda")
+    workload = build("llama-1b", layers=10, device="cuda")
     rows = list(sweep(workload, 6, offload))
     assert len(rows) == 6 and all(row.peak <= row.budget for row in rows)
     assert worst_step_up(rows) <= 0.02 < rows[0].seconds / rows[-1].seconds - 1
