@@ -125,7 +125,7 @@ class _Question:
             forecast.remarks.append(f"Other sizes could not be traced. {error}")
         longest = forecast.largest_sequences.get(options.policy)
         if longest and longest.batch and footprint.reserve and allows_tiles(options):
-            forecast.remarks.append(_to_the_brim(longest.batch, footprint, self._model))
+            forecast.remarks.append(_without_reserve(longest.batch, footprint, self._model))
         if not forecast.fits:
             forecast.remedies = list(self._remedies(setup, forecast))
         return forecast
@@ -255,7 +255,7 @@ class _Question:
                 return
 
 
-def _to_the_brim(tokens: int, footprint: Footprint, model: nn.Module) -> str:
+def _without_reserve(tokens: int, footprint: Footprint, model: nn.Module) -> str:
     """Such a run has expandable segments, and so may need none of what is left for them."""
     assert footprint.memory_budget is not None
     room = footprint.memory_budget - CONTEXT_BYTES - footprint.static_bytes

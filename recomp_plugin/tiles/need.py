@@ -30,6 +30,7 @@ from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import is_plain
+from recomp_plugin.tiles.part import is_leaf
 from recomp_plugin.tiles.tiling import LEAST_ROWS, Tiling
 from recomp_plugin.tracing.dry_run import dry_run
 
@@ -37,6 +38,8 @@ _FORMS, _SHAPES, _KINDS = 16, 16, 4
 # For a layer that cannot run on fake tensors, in multiples of its input: above what a gated MLP
 # takes, whole and in tiles.
 _WHOLE, _TILED = 60, 20
+# With room for so many of its inputs, a layer is not even tried.
+_AMPLE = 2000
 
 
 def allows_tiles(options: Options) -> bool:
@@ -49,6 +52,7 @@ class LayerCall(NamedTuple):
     kwargs: Any
     device: Device
     autocast: torch.dtype | None
+    trains: bool = True
 
     @property
     def first(self) -> Tensor:
@@ -79,9 +83,9 @@ class Need:
         self._example: LayerCall | None = None
 
     def are_needed(self, form: Hashable, call: LayerCall, room: float) -> bool:
-        """For a step that no trace covers. ``room`` is the bytes that its layers may add."""
-        if form in self._misjudged:
-            return True
+        """For a step that no trace covers, or an evaluation. Its layers may add ``room`` bytes."""
+        if form in self._misjudged or room > (_AMPLE + self._others) * call.first.nbytes:
+            return form in self._misjudged
         self._estimates.setdefault(form, [])
         known, shape = touch(self._estimates, form, _FORMS), tuple(call.first.shape)
         for old in known:  # Sizes grow at least in step with the shape, and at most as its square.
@@ -102,9 +106,11 @@ class Need:
                 return torch.empty(item.size(), dtype=item.dtype, device="meta")
             return item if isinstance(item, int | float | str) else None
 
+        if not (self._is_possible and (self.tiling or self._options.has_budget)):
+            return
         with unrecorded():
-            args, kwargs = tree_map_only(object, blank, (call.args, call.kwargs))
-        self._example = call._replace(args=args, kwargs=kwargs) if self._is_possible else None
+            args, kwargs = tree_map_only(object, blank, (call.args, call.kwargs), is_leaf)
+        self._example = call._replace(args=args, kwargs=kwargs)
 
     def saving(self) -> float:
         """The bytes by which tiles would lower the layers' peak in the last traced step."""
@@ -126,9 +132,8 @@ class Need:
         for layer in list(kinds.values())[-_KINDS:]:
             with suppress(ConfigError):
                 found.append(self._added_by(layer, call, tiles))
-        return max(
-            found, default=call.first.nbytes * (self._others + (_TILED if tiles else _WHOLE))
-        )
+        multiple = self._others * call.trains + (_TILED if tiles else _WHOLE)
+        return max(found, default=multiple * call.first.nbytes)
 
     def _added_by(self, layer: nn.Module, call: LayerCall, tiles: bool) -> float:
         trace = dry_run(
@@ -145,6 +150,10 @@ class Need:
         )
         planner = Planner(trace, self._options)
         lean = planner.learning(planner.costs, MemoryLimits())
+        if (
+            not call.trains
+        ):  # A forward that drops everything takes what one without gradients does.
+            return float(lean.profile.activations[lean.profile.times <= trace.last_layer_end].max())
         return lean.bare_peak + self._others * (call.first.nbytes + lean.kept_bytes)
 
 

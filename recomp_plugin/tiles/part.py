@@ -54,7 +54,7 @@ class Part:
         name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any
     ) -> tuple[Part, list[Tensor]] | None:
         """With the call's tensors. None if it has no rows, or takes an object such as a cache."""
-        leaves, layout = tree_flatten((args, kwargs))
+        leaves, layout = tree_flatten((args, kwargs), is_leaf)
         tensors = [leaf for leaf in leaves if not isinstance(leaf, _SCALARS)]
         if not tensors or not all(map(_is_ordinary, tensors)):
             return None
@@ -122,6 +122,11 @@ class Part:
 
 
 _TENSOR = object()
+
+
+def is_leaf(item: Any) -> bool:
+    """Other containers may check what they are built from."""
+    return type(item) not in (tuple, list, dict)
 
 
 def _is_ordinary(item: Any) -> bool:
