@@ -26,7 +26,7 @@ class Meter:
         self.activation_peak = self.recent_peak = 0
         # While this is set only levels count, since a library may be trying out kernels.
         self.skips_peaks = False
-        self._total = self._activations = self._uncounted = self._steady = 0
+        self._total = self._activations = self._uncounted = self._steady = self._peeked = 0
 
     def adopt(self, storages: Iterable[int], known: int) -> None:
         """Count these too. With all else that is there for good, they make ``known`` bytes."""
@@ -48,12 +48,20 @@ class Meter:
         self._steady = self.level - passing
         self._activations = self.activation_peak = 0
 
+    def peek(self) -> int:
+        """The level now. The next reading is what it would have been without this one."""
+        level, top = self.counter.read()
+        self._peeked = max(self._peeked, top)
+        return level + self._uncounted
+
     def read(self, passing: int | None = None, into: list[int] | None = None) -> int:
         """Activations now. ``passing`` is given if it has changed.
 
         ``into`` is a total and activations, and is raised to their peaks since one was last given.
         """
         level, top = self.counter.read()
+        if self._peeked:
+            top, self._peeked = max(top, self._peeked), 0
         self.level = level = level + self._uncounted
         top, before = level if self.skips_peaks else top + self._uncounted, self.beside
         if passing is not None:
