@@ -164,6 +164,15 @@ def kernels_only() -> Iterator[None]:
 
 
 @contextmanager
+def splitting_composites() -> Iterator[None]:
+    """Autograd's dispatch key is where ``linear`` or ``cross_entropy`` becomes its operators.
+    Inference mode skips that key, so modes and subclasses would be given them whole."""
+    key = _C.DispatchKey.AutogradFunctionality
+    with _C._SetExcludeDispatchKeyGuard(key, False), _C._IncludeDispatchKeyGuard(key):
+        yield
+
+
+@contextmanager
 def above_modes(excluded: Any) -> Iterator[None]:
     """Inside a kernel, dispatch as the code did that had these ``excluded_keys``."""
     included = _C._dispatch_tls_local_include_set()

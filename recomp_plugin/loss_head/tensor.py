@@ -17,7 +17,13 @@ from torch import Tensor
 from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import current
-from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
+from recomp_plugin._torch.modes import (
+    kernels_only,
+    no_dispatch_modes,
+    no_function_subclasses,
+    splitting_composites,
+)
+from recomp_plugin._torch.operators import has_kernel
 from recomp_plugin._torch.tensors import (
     Deferred,
     is_alias_of,
@@ -92,6 +98,9 @@ class DeferredLogits(Deferred):
             if name in _WITH_NO_OPERATOR:
                 return _run_on_memory(name, args, kwargs or {})
             if all(issubclass(kind, cls) or kind is Tensor for kind in types):
+                if torch.is_inference_mode_enabled() and not torch.is_grad_enabled():
+                    with splitting_composites():
+                        return func(*args, **(kwargs or {}))
                 return func(*args, **(kwargs or {}))
         return NotImplemented
 
@@ -108,7 +117,9 @@ class DeferredLogits(Deferred):
             own = [tensor for tensor in tensors if isinstance(tensor, cls)]
             head = own[0].cell.head
             is_live = head.is_open or current_pass() != -1
-            defers = is_live and current.layer is None and not torch.is_inference_mode_enabled()
+            defers = is_live and current.layer is None
+            if torch.is_inference_mode_enabled() and has_kernel(func, "CompositeImplicitAutograd"):
+                defers = False
             has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if op.reshapes:
                 with no_dispatch_modes():
