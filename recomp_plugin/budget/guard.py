@@ -87,7 +87,8 @@ class Guard:
         # The most that was allocated since the last update, or the last step if that came later.
         self.peak = 0
         self.on_update: Callable[[int], None] | None = None
-        self._between = 0
+        self.before_update: Callable[[], None] | None = None
+        self._between, self._has_stepped = 0, False
         # The outputs of the last step, and of the one that is running.
         self._leftovers: list[weakref.ref[UntypedStorage]] = []
         self._outputs = self._leftovers
@@ -106,10 +107,10 @@ class Guard:
     def _is_in_step(self) -> bool:
         return self.watch is not None and self.watch.is_open
 
-    def close(self) -> None:
+    def close(self, last_work: str = "Work after the last step") -> None:
         self.updates.remove()
         if not self.was_refused:
-            self._measure_between("Work after the last step")
+            self._measure_between(last_work)
         self.meter.counter.close()
 
     def take_census(self) -> None:
@@ -121,6 +122,18 @@ class Guard:
         else:
             known = self.statics.present() + self.statics.gradients_present()
             self.meter.adopt(self.statics.addresses(), known)
+
+    def follow_model(self) -> None:
+        """It may have moved since it was attached. From the first step on, steps notice that."""
+        first = None if self._has_stepped else next(self._model.parameters(), None)
+        if first is not None and not first.is_cpu and not self.meter.device.is_asynchronous:
+            self.take_census()
+
+    def ceiling(self, start: int) -> float:
+        """The level that work may reach which began at the level ``start``, and has no plan."""
+        sizes, start = self.budget.sizes, self.meter.beside if self._is_in_step else start
+        budgets = sizes.get(MEMORY, math.inf), start + sizes.get(ACTIVATION, math.inf)
+        return min(self.budget.device_limit, *budgets)
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         """The caller may hold these through the next step's forward."""
@@ -146,7 +159,7 @@ class Guard:
     def begin_step(self, outstanding: int) -> MemoryLimits:
         """``outstanding`` is the activations that are held for other steps' backward."""
         statics, meter, budget = self.statics, self.meter, self.budget
-        top = self._measure_between("Work between two steps")
+        top, self._has_stepped = self._measure_between("Work between two steps"), True
         self.peak, self._between, self._leftovers = self._between, 0, self._outputs
         (gradients, passing), held = self.passing_bytes(), 0
         if self._block is not None:
@@ -199,6 +212,8 @@ class Guard:
         return top
 
     def _before_update(self) -> None:
+        if self.before_update is not None:
+            self.before_update()
         if not self._is_in_step:
             self._measure_between("Work after backward")
             # Ranks can only agree on a refusal when their next step ends.

@@ -16,6 +16,8 @@ from recomp_plugin.integrations.common import check_strategy
 from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
+from recomp_plugin.step.evaluation import Evaluation
+from recomp_plugin.step.evaluator import Evaluator, evaluator_for
 from recomp_plugin.step.handle import Handle
 
 _PEAK = "recompute/peak_mib"
@@ -47,7 +49,8 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
     ) -> None:
         self.options = Options.from_arguments(locals())
         self._handle: Handle | None = None
-        self._stand_in: StandIn | None = None
+        self._evaluator: Evaluator | None = None
+        self._stand_ins: list[StandIn] = []
         self._unlogged: dict[str, float] = {}
 
     @property
@@ -61,7 +64,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         return self._handle.metrics if self._handle else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handle": None, "_stand_in": None}
+        return vars(self) | {"_handle": None, "_evaluator": None, "_stand_ins": []}
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """Not a Lightning hook: it is the first that the Hugging Face ``Trainer`` calls."""
@@ -93,7 +96,28 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
                 return training_step(*args, **kwargs)
 
         # No pair of hooks encloses training_step alone, where the loss is often computed.
-        self._stand_in = StandIn(strategy, "training_step", enclose)
+        self._stand_ins.append(StandIn(strategy, "training_step", enclose))
+        self._enclose_evaluation(strategy, handle.evaluation)
+
+    def _enclose_evaluation(self, strategy: Any, evaluation: Evaluation) -> None:
+        for step in ("validation_step", "test_step"):
+            self._stand_ins.append(StandIn(strategy, step, evaluation.enclose))
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Outside ``fit``, nothing is attached yet."""
+        if not self._stand_ins:
+            strategy = trainer.strategy
+            self._evaluator = evaluator_for(
+                pl_module, self.options, lambda: strategy.optimizers, strategy.model
+            )
+            if self._evaluator is not None:
+                self._enclose_evaluation(strategy, self._evaluator.evaluation)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._evaluator is not None:
+            self._detach()
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
 
     def _note(self, metrics: dict[str, float]) -> None:
         """Of a batch with several backward passes, the one that needs most memory is logged."""
@@ -115,8 +139,8 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         self._detach()
 
     def _detach(self) -> None:
-        if self._stand_in is not None:
-            self._stand_in.remove()
-        if self._handle is not None:
-            self._handle.remove()
-        self._stand_in, self._unlogged = None, {}
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+        evaluator, self._evaluator, self._unlogged = self._evaluator, None, {}
+        for attached in filter(None, (evaluator, self._handle)):
+            attached.remove()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from recomp_plugin.integrations.common import check_accelerator, unwrap_optimize
 from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
+from recomp_plugin.step.evaluator import Evaluator, evaluator_for
 from recomp_plugin.step.handle import Handle
 
 try:
@@ -65,6 +67,9 @@ class SelectiveRecomputeCallback(TrainerCallback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handle": None, "_stand_ins": []}
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _follow_evaluations(_calling_trainer())
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
         trainer = _calling_trainer()
@@ -81,7 +86,9 @@ class SelectiveRecomputeCallback(TrainerCallback):
             StandIn(trainer, "compute_loss", self._compute_loss),
             StandIn(trainer, "training_step", self._training_step),
             StandIn(trainer, "log", self._log),
+            StandIn(trainer, "prediction_step", self._handle.evaluation.enclose),
         ]
+        _follow_evaluations(trainer)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
@@ -108,6 +115,37 @@ class SelectiveRecomputeCallback(TrainerCallback):
             self._stand_ins.pop().remove()
         if self._handle is not None:
             self._handle.remove()
+
+
+def _follow_evaluations(trainer: Any) -> None:
+    """No hook comes before an evaluation, and one may run before ``train`` or after it."""
+    if not isinstance(vars(trainer).get("evaluation_loop"), StandIn):
+        StandIn(trainer, "evaluation_loop", partial(_evaluation_loop, trainer))
+
+
+def _evaluation_loop(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    callbacks = trainer.callback_handler.callbacks
+    own = [each for each in callbacks if isinstance(each, SelectiveRecomputeCallback)]
+    if not own:
+        return original(*args, **kwargs)
+    attached: list[Evaluator | None] = []
+
+    def prediction_step(step: Callable[..., Any], model: Any, *rest: Any, **named: Any) -> Any:
+        if not attached:  # Only by now has the loop placed and wrapped the model.
+            optimizers = [] if trainer.optimizer is None else trainer.optimizer
+            listed = partial(unwrap_optimizers, optimizers)
+            attached.append(evaluator_for(trainer.model, own[-1].options, listed, model))
+        if attached[0] is None:
+            return step(model, *rest, **named)
+        return attached[0].evaluation.enclose(step, model, *rest, **named)
+
+    stand_in = StandIn(trainer, "prediction_step", prediction_step)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        stand_in.remove()
+        for evaluator in filter(None, attached):
+            evaluator.remove()
 
 
 def _calling_trainer() -> Any:

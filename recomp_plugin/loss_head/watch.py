@@ -18,9 +18,10 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import innermost_hooks
 from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
-from recomp_plugin._torch.modes import Mode, kernels_only, why_not_record
+from recomp_plugin._torch.modes import Mode, kernels_only, splitting_composites, why_not_record
 from recomp_plugin._torch.operators import aten
 from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
+from recomp_plugin.devices import Device
 from recomp_plugin.loss_head.blocked import cross_entropy
 from recomp_plugin.loss_head.cell import Cell
 from recomp_plugin.loss_head.gradients import follow_backward
@@ -30,7 +31,7 @@ from recomp_plugin.loss_head.projection import Projection
 from recomp_plugin.loss_head.rows import Node, block_rows
 from recomp_plugin.loss_head.tensor import DeferredLogits
 from recomp_plugin.planning.placement import DEFERRED, LossHead
-from recomp_plugin.tape.storage import address_of, blank_layout, is_plain
+from recomp_plugin.tape.storage import address_of, blank_layout, geometry_of, is_plain, view_storage
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -137,6 +138,9 @@ class LossWatch:
         mode = _Deferring(partial(self._defer, tensors_in((args, kwargs))))
         try:
             mode.start()
+            if torch.is_inference_mode_enabled():
+                with splitting_composites():
+                    return original(*args, **kwargs)
             output = original(*args, **kwargs)
         finally:
             mode.stop()
@@ -145,7 +149,7 @@ class LossWatch:
         return output
 
     def _is_head(self, original: Any, args: Any, kwargs: Any) -> bool:
-        if len(args) < 2 or current.layer is not None or torch.is_inference_mode_enabled():
+        if len(args) < 2 or current.layer is not None:
             return False
         hidden, weight = args[:2]
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
@@ -160,13 +164,19 @@ class LossWatch:
             columns >= max(_LEAST_COLUMNS, 2 * depth)
             and rows > 1
             and depth > 0
-            and 4 * rows * columns >= self.least_bytes
             and hidden.is_floating_point()
-            and (self._trains or columns == self.vocabulary)
-            and not any(tensor.is_inference() for tensor in tensors)
+            and self._takes(rows, columns)
+            and not (torch.is_grad_enabled() and any(tensor.is_inference() for tensor in tensors))
             and innermost_hooks(False) is None
             and not why_not_record()
         )
+
+    def _takes(self, rows: int, columns: int) -> bool:
+        """Whether a product that has the shape of logits is to be deferred."""
+        if torch.is_inference_mode_enabled():  # A step's tracer is given its operators whole.
+            return False
+        is_large = 4 * rows * columns >= self.least_bytes
+        return is_large and (self._trains or columns == self.vocabulary)
 
     def _defer(self, given: list[Tensor], func: Any, factors: Any) -> Projection | None:
         hidden, weight = factors[-2:]
@@ -181,20 +191,32 @@ class LossWatch:
         head.notes.note_way(head.way)
         if self.tape is not None:  # Nobody else has what autocast has just made.
             self.tape.borrowed.own |= set(map(address_of, factors)) - set(map(address_of, given))
-        projection = Projection(head, func, factors)
+        projection = Projection(head, func, list(map(_with_version, factors)))
         projection.is_constant = not self._trains
         return projection
+
+
+def _with_version(tensor: Tensor) -> Tensor:
+    """What inference mode has made has no version counter, which an anchor reads."""
+    if not tensor.is_inference():
+        return tensor
+    return view_storage(tensor.untyped_storage(), geometry_of(tensor))
+
+
+def bytes_of_blocks(device: Device, rows: int, columns: int) -> int:
+    """A bound on what a loss holds while it takes logits of this shape in blocks."""
+    return _BLOCKS_HELD * 4 * min(rows, block_rows(rows, device.least_summed_rows)) * columns
 
 
 def _resident_bytes(head: Head, hidden: Tensor, weight: Tensor, trains: bool) -> int:
     """A bound on what resident logits add, until their backward has ended."""
     rows, columns = len(hidden), weight.shape[1]
-    size = min(rows, block_rows(rows, head.device.least_summed_rows)) * columns
+    blocks = bytes_of_blocks(head.device, rows, columns)
     gradients = trains * (hidden.nbytes + weight.nbytes * (3 if weight.itemsize < 4 else 1))
     scratch = 0
     if not head.device.multiplies_rows_alike(hidden):
         scratch = product_workspace(head.device, hidden, weight)
-    return rows * columns * hidden.itemsize + max(_BLOCKS_HELD * 4 * size, gradients, scratch)
+    return rows * columns * hidden.itemsize + max(blocks, gradients, scratch)
 
 
 class _Deferring(Mode):

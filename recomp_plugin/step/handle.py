@@ -72,6 +72,7 @@ class Handle:
         if log is not None:
             self._reporter.on_step = PerUpdate(log, updates.count, is_last).note
         self._session = Session(controller, layers, outermost)
+        self.evaluation = self._session.evaluation
 
     @property
     def plan(self) -> Plan | ProvisionalPlan:
@@ -87,7 +88,8 @@ class Handle:
         """Enclose a forward and its loss, so that a loss outside the model is planned as well.
 
         Backward may run inside the block or after it. With ``batch``, the step begins here and is
-        known by the batch's shapes, rather than at the first call into the model.
+        known by the batch's shapes, rather than at the first call into the model. Entered
+        without gradients, it encloses an evaluation.
         """
         return self._session.scope(batch)
 

@@ -28,6 +28,7 @@ from recomp_plugin.model.takeover import Takeover
 from recomp_plugin.model.wrapper import Wrapper
 from recomp_plugin.step.context import BATCH, StepContext
 from recomp_plugin.step.controller import Controller
+from recomp_plugin.step.evaluation import Evaluation, widest_outside
 from recomp_plugin.step.forwards import Forwards, forget_outstanding
 from recomp_plugin.step.step import Step
 from recomp_plugin.tracing.signature import signature_of
@@ -62,6 +63,8 @@ class Session:
             outermost,
         )
         controller.vocabulary = vocabulary_of(model, wrapped)
+        width = widest_outside(model, wrapped)
+        self.evaluation = Evaluation(controller.guard, controller.options, width)
         self._takeover = None
         if controller.options.rules.recomputes:
             self._takeover = Takeover(model, wrapped)
@@ -78,6 +81,7 @@ class Session:
         if self._step is not None:
             self._step.close()
         self._note_kept(None)
+        self.evaluation.make_way()
         self._controller.close()
         forget_outstanding()
         self._wrappers, self._step = [], None
@@ -101,9 +105,11 @@ class Session:
         try:
             self._enter_scope()
             self._scope_trains = torch.is_grad_enabled() and bool(self._wrappers)
-            if batch is not None and self._wrappers and not why_not_record():
+            if batch is not None and self._scope_trains and not why_not_record():
                 self._begin_call(self._join_step(BATCH, (batch,), {}), None, (batch,), {})
             elif self._scope_trains and not (depth or (self._step and self._step.is_open)):
+                if self.evaluation.head is not None:
+                    self.evaluation.make_way()
                 self._controller.guard.begin_block()
             yield
         except BaseException as error:
@@ -113,6 +119,8 @@ class Session:
             self._depth, self._scope_trains = depth, trains
             if not depth:
                 self._controller.guard.end_block()
+            if not depth and self.evaluation.head is not None:
+                self.evaluation.end()
             if not depth and self._step is not None:
                 self._step.end_forward()
 
@@ -136,11 +144,20 @@ class Session:
         if self._opens_step_for_pass():
             step = self._join_step(f"{wrapper.name}, without gradients", args, kwargs)
         is_running = step is not None and step.forwards.running is not None
-        if is_running and step is not None and self._takes_pass():
-            forward = functools.partial(step.run_pass, forward)
+        if is_running and step is not None and (step.is_planned or not self._is_evaluating()):
+            if self._takes_pass():
+                forward = functools.partial(step.run_pass, forward)
+        elif self._controller.options.rules.recomputes and current_pass() == -1:
+            is_enclosed = self._depth > 0 and self._thread == threading.get_ident()
+            forward = functools.partial(self.evaluation.run, wrapper, is_enclosed)
         if not any(tape.has_anchors() for tape in open_tapes):
             return forward(*args, **kwargs)
         return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
+
+    def _is_evaluating(self) -> bool:
+        """Whether a pass that comes first in a scope is unlikely to be part of a training step."""
+        is_said = self.evaluation.is_in_block or torch.is_inference_mode_enabled()
+        return not self._model_depth and (is_said or not self._controller.model.training)
 
     def _takes_pass(self) -> bool:
         is_compiled = self._context is not None and self._context.is_compiled
@@ -152,7 +169,7 @@ class Session:
         is_open = self._step is not None and self._step.is_open
         if not self._scope_trains or is_open or self._thread != threading.get_ident():
             return False
-        return current_pass() == -1 and not why_not_record()
+        return current_pass() == -1 and not why_not_record() and not self._is_evaluating()
 
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         """Run a wrapped module, with gradients on."""
@@ -200,6 +217,8 @@ class Session:
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step
+        if self.evaluation.head is not None:
+            self.evaluation.make_way()
         if step is not None and step.is_open and step.forwards.running is not None:
             return step
         if step is not None and step.forwards.lost_first:

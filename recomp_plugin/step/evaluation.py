@@ -1,0 +1,150 @@
+"""Keep forwards without gradients, outside any training step, within the limit.
+
+Invariant: with room to spare, and in generation, the model runs as it would with nothing attached.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.tensors import tensors_in
+from recomp_plugin._torch.zero import whole_shape
+from recomp_plugin.budget.guard import Guard
+from recomp_plugin.config import Options
+from recomp_plugin.devices.meter import Meter
+from recomp_plugin.loss_head.evaluation import EvaluationHead, PlainHead
+from recomp_plugin.model.wrapper import Wrapper
+
+# A layer's rows only suggest the logits', so the projection is looked for well before it is tight.
+_CAUTION = 2
+
+
+class Evaluation(threading.local):
+    """Each thread has its own state."""
+
+    def __init__(self, guard: Guard, options: Options, width: int) -> None:
+        """``width`` is the most columns that logits may have."""
+        self._guard, self._options, self._width = guard, options, width
+        self._plain = PlainHead(None)
+        # Of the running evaluation; or of the last, if that has deferred any logits.
+        self.head: EvaluationHead | None = None
+        # The bytes that the running evaluation may still allocate.
+        self.room: Callable[[], float] = lambda: math.inf
+        self._depth = self._blocks = 0
+        self._is_open = self._generates = self._in_layer = self._has_layers = False
+        # What was allocated when it began.
+        self._start: int | None = None
+
+    def enclose(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a host's ``step``, which evaluates one batch, the loss included."""
+        blocks = self._blocks
+        try:
+            self._blocks = blocks + 1
+            return step(*args, **kwargs)
+        finally:
+            self._blocks = blocks
+            self.end()
+
+    @property
+    def is_in_block(self) -> bool:
+        return self._blocks > 0
+
+    def run(self, wrapper: Wrapper, is_enclosed: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a wrapped module. If it ``is_enclosed`` with its loss, the caller calls ``end``."""
+        depth = self._depth
+        if self._in_layer or (depth and self._generates):
+            return wrapper.original(*args, **kwargs)
+        try:
+            self._depth = depth + 1
+            if not depth and not (wrapper.is_layer and self._is_open):
+                self._begin(kwargs)
+            if wrapper.is_layer and not self._generates:
+                return self._run_layer(wrapper, args, kwargs)
+            output = wrapper.original(*args, **kwargs)
+            if not depth and (is_enclosed or self._blocks) and self._has_layers and self.head:
+                self.head.leave_layer()
+            return output
+        finally:
+            self._depth = depth
+            if not (depth or is_enclosed):
+                self.end()
+
+    def _run_layer(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        """Every layer call of an evaluation comes through here."""
+        head = self.head
+        if head is not None:
+            head.enter_layer()
+        try:
+            self._in_layer = self._has_layers = True
+            output = wrapper.original(*args, **kwargs)
+        finally:
+            self._in_layer = False
+        rows = sum(math.prod(t.shape[:-1]) for t in tensors_in(output)[:1] if not t.is_nested)
+        if head is not None and _CAUTION * self._plain.bytes_for(rows, self._width) > self.room():
+            head.leave_layer()
+        return output
+
+    def _begin(self, kwargs: Any) -> None:
+        guard, start = self._guard, self._start
+        self.make_way()
+        self._generates, self._has_layers = _is_generation(kwargs), False
+        if self._generates:
+            return
+        guard.follow_model()
+        if guard.last is not None and guard.last.ran.planner.trace is not self._plain.trace:
+            self._plain = PlainHead(guard.last.ran.planner.trace)
+        self._start = guard.meter.peek() if start is None else start
+        self.room = partial(_room, guard.meter, guard.ceiling(self._start))
+        self.head = EvaluationHead(guard.meter.device, self._plain, self.room, self._options.exact)
+        self._is_open = True
+
+    def end(self) -> None:
+        """The forward is over, and so is any block around it."""
+        if self._depth or self._blocks:
+            return
+        head, self._is_open, self._start = self.head, False, None
+        if head is not None:
+            head.end_forward()
+            if head.head is None or not head.head.projections:
+                self.head = None
+            else:
+                self._guard.before_update = self.make_way
+
+    def make_way(self) -> None:
+        """Call before anything else needs the memory of its logits, or changes the weights."""
+        head, self.head, self._is_open = self.head, None, False
+        self._start = self._guard.before_update = None
+        if head is not None:
+            head.make_way()
+
+
+def widest_outside(model: nn.Module, layers: Named) -> int:
+    """The longest side of any matrix that is not in a layer."""
+    inside = {id(parameter) for _, layer in layers for parameter in layer.parameters()}
+    outside = (p for p in model.parameters() if id(p) not in inside and not nn.parameter.is_lazy(p))
+    return max((max(shape) for shape in map(whole_shape, outside) if len(shape) == 2), default=0)
+
+
+def _room(meter: Meter, ceiling: float) -> float:
+    return ceiling - meter.peek()
+
+
+def _is_generation(kwargs: dict[str, Any]) -> bool:
+    """Whether the call has no labels, and is given a cache or comes from a ``generate``."""
+    given = [name for name, value in kwargs.items() if value is not None and value is not False]
+    if "labels" in given:
+        return False
+    if any("cache" in name or name.startswith("past_key") for name in given):
+        return True
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "generate":
+        frame = frame.f_back
+    return frame is not None
