@@ -83,6 +83,10 @@ class Step:
         self._trace_with(tracer)
         self.tape.offloads = equipment.after_layer is not None
 
+    @property
+    def offloader(self) -> Offloader | None:
+        return self._offloader
+
     def _trace_with(self, tracer: Tracer | None) -> None:
         self._tracer = self._loss.tracer = tracer
         self._executor: Executor = self._kit.engine if tracer is None else TracingExecutor(tracer)
