@@ -131,9 +131,19 @@ class Guard:
 
     def ceiling(self, start: int) -> float:
         """The level that work may reach which began at the level ``start``, and has no plan."""
+        return min(self.budget.device_limit, self._ceiling_of_budgets(start))
+
+    def _ceiling_of_budgets(self, start: int) -> float:
         sizes, start = self.budget.sizes, self.meter.beside if self._is_in_step else start
-        budgets = sizes.get(MEMORY, math.inf), start + sizes.get(ACTIVATION, math.inf)
-        return min(self.budget.device_limit, *budgets)
+        return min(sizes.get(MEMORY, math.inf), start + sizes.get(ACTIVATION, math.inf))
+
+    def room_before_failure(self) -> float:
+        """If the running step takes more than this, it is refused or runs out of memory."""
+        device, level = self.meter.device, self.meter.peek()
+        # Ranks refuse a budget together, when their step has ended. A CPU may swap.
+        binds = self._options.rules.recomputes and not self._parallel.agrees
+        in_budgets = self._ceiling_of_budgets(level) - level if binds else math.inf
+        return min(in_budgets, device.memory().free if device.is_asynchronous else math.inf)
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         """The caller may hold these through the next step's forward."""

@@ -142,5 +142,7 @@ class SelectiveRecompute(lightning.pytorch.Callback, pytorch_lightning.Callback)
         while self._stand_ins:
             self._stand_ins.pop().remove()
         evaluator, self._evaluator, self._unlogged = self._evaluator, None, {}
-        for attached in filter(None, (evaluator, self._handle)):
-            attached.remove()
+        if evaluator is not None:
+            evaluator.remove()
+        if self._handle is not None:
+            self._handle.remove()

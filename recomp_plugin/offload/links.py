@@ -224,6 +224,24 @@ def _limit(options: Options, memory: Memory, where: str) -> int:
     return limit
 
 
+def free_bytes(options: Options) -> int:
+    """This rank's share of what is free where ``offload`` says; 0 if that place is gone."""
+    if options.offload == HOST:
+        return max(0, host_memory().free) // ranks_on_this_machine()
+    try:
+        disk = shutil.disk_usage(os.path.expanduser(str(options.offload)))
+    except OSError:
+        return 0
+    return disk.free // ranks_on_this_machine()
+
+
+def renew_limit(link: Link, options: Options) -> None:
+    """Call before its first copy: since it was opened, data may have been loaded or freed."""
+    if options.offload_limit is None and (free := free_bytes(options)):
+        limit = link.space.limit
+        link.space = Space(free // 2 if limit > free else max(limit, free // 2))
+
+
 def open_link(options: Options, device: Device) -> Link:
     """Raises ``ConfigError`` if the place that ``offload`` names cannot be used."""
     assert options.offload is not None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -111,6 +112,8 @@ class Offloader:
         # The first copy that failed. Nothing is sent after it, and nothing is lost by it.
         self.failure: ConfigError | None = None
         self.tracer = tracer
+        # Is told, once, how many bytes a layer has to send before any of them goes.
+        self.before_sending: Callable[[Link, int], None] | None = None
         self._link, self._tape = link, tape
         self._main = link.device.current_stream()
         # The number of the running layer call, and the trips of the last one's storages.
@@ -125,6 +128,7 @@ class Offloader:
         """Send the storages of the layer before, as far as there is space."""
         start, tape, device = time.perf_counter(), self._tape, self._link.device
         trips, self._trips, held = self._trips, (), tape.take_held()
+        tell, self.before_sending = self.before_sending, None
         self._number += 1
         tape.hazards.has_side_streams |= device.stream() != tape.stream
         if tape.hazards.has_side_streams:  # No engine sees what runs between the layers.
@@ -138,6 +142,8 @@ class Offloader:
                     if storage.nbytes() >= LEAST_BYTES and tape.holds_alone(storage)
                 ]
                 storages.sort(key=UntypedStorage.nbytes, reverse=True)
+                if tell is not None:
+                    tell(self._link, sum(map(UntypedStorage.nbytes, storages)))
                 for storage, trip in zip(storages, trips, strict=False):
                     goes = trip != STAYS and self.failure is None and self._send(storage, trip)
                     if self.tracer is not None:

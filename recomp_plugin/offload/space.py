@@ -12,9 +12,16 @@ class Space:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.is_touched = False
         self._free = [range(limit)]
         self._returned: Extents = []
         self._lock = threading.Lock()
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            self._join_returned()
+            return self.limit - sum(map(len, self._free))
 
     def take(self, size: int) -> Extents | None:
         """None if so much is not free."""
@@ -22,7 +29,7 @@ class Space:
             self._join_returned()
             if size > sum(map(len, self._free)):
                 return None
-            taken = []
+            taken, self.is_touched = [], True
             while size:
                 first = self._free.pop(0)
                 taken.append(first[:size])

@@ -22,10 +22,13 @@ from recomp_plugin._torch.autograd import BackwardPass, current_pass
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
 from recomp_plugin._torch.modules import Named
+from recomp_plugin.budget.headroom import is_out_of_memory
 from recomp_plugin.compiled.plans import CompiledPlans
+from recomp_plugin.errors import BudgetError
 from recomp_plugin.model.layers import entry_points, inside_compiler, vocabulary_of, whole_model
 from recomp_plugin.model.takeover import Takeover
 from recomp_plugin.model.wrapper import Wrapper
+from recomp_plugin.offload.demand import Demand
 from recomp_plugin.step.context import BATCH, StepContext
 from recomp_plugin.step.controller import Controller
 from recomp_plugin.step.evaluation import Evaluation, widest_outside
@@ -65,6 +68,9 @@ class Session:
         controller.vocabulary = vocabulary_of(model, wrapped)
         width = widest_outside(model, wrapped)
         self.evaluation = Evaluation(controller.guard, controller.options, width)
+        self._demand = None
+        if controller.options.offloads and layers:
+            self._demand = Demand(layers, controller.options, controller.guard.room_before_failure)
         self._takeover = None
         if controller.options.rules.recomputes:
             self._takeover = Takeover(model, wrapped)
@@ -134,7 +140,13 @@ class Session:
         if not depth and self._step is not None and self._step.forwards.in_first:
             self._step.close()
         if self._context is not None:
-            self._controller.note_failure(self._context, error)
+            self._note_failure(self._context, error)
+
+    def _note_failure(self, context: StepContext, error: BaseException) -> None:
+        self._controller.note_failure(context, error)
+        lacks_room = isinstance(error, BudgetError) or is_out_of_memory(error)
+        if self._demand is not None and lacks_room and context.plan.prediction is None:
+            self._demand.explain(error)
 
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         # Inside a layer, its recorder sees the writes.
@@ -196,6 +208,9 @@ class Session:
                 if not step.is_planned:
                     assert self._context is not None
                     step.follow(self._controller.plan_step(self._context, wrapper, signature))
+                if self._demand and step.course.plan.prediction is None and step.offloader:
+                    call = step.result.calls, wrapper.name, signature
+                    self._demand.before_layer(step.offloader, step.watch.meter, *call)
                 takeover = self._takeover if self._takeover and self._takeover.is_active else None
                 output = step.run_layer(wrapper, signature, args, kwargs, takeover, start)
             else:
@@ -267,13 +282,13 @@ class Session:
         # Another thread may be training another model.
         if self._thread != threading.get_ident() and not step.forwards.are_behind(backward):
             return run()
-        controller, guard = self._controller, self._controller.guard
+        guard = self._controller.guard
         context.gradients_at_backward, passing = guard.passing_bytes()
         arriving = guard.statics.gradients - context.gradients_at_backward
         try:
             gradients = step.run_backward(backward, run, passing, arriving)
         except BaseException as error:
-            controller.note_failure(context, error)
+            self._note_failure(context, error)
             raise
         if step.is_reached and backward.is_last and not self._model_depth:
             try:
@@ -287,7 +302,11 @@ class Session:
                 guard.meter.read(guard.passing_bytes()[1])
             if context.is_compiled:
                 context.is_preparing = self._compiled.review()
-            self._controller.learn(context, result)
+            try:
+                self._controller.learn(context, result)
+            except BudgetError as error:
+                self._note_failure(context, error)
+                raise
         return gradients
 
 
