@@ -88,7 +88,7 @@ class Guard:
         self.peak = 0
         self.on_update: Callable[[int], None] | None = None
         self.before_update: Callable[[], None] | None = None
-        self._between, self._has_stepped = 0, False
+        self._between, self.has_stepped = 0, False
         # The outputs of the last step, and of the one that is running.
         self._leftovers: list[weakref.ref[UntypedStorage]] = []
         self._outputs = self._leftovers
@@ -125,9 +125,15 @@ class Guard:
 
     def follow_model(self) -> None:
         """It may have moved since it was attached. From the first step on, steps notice that."""
-        first = None if self._has_stepped else next(self._model.parameters(), None)
+        first = None if self.has_stepped else next(self._model.parameters(), None)
         if first is not None and not first.is_cpu and not self.meter.device.is_asynchronous:
             self.take_census()
+
+    def make_room_for(self, size: int) -> None:
+        """Work before the first step may add ``size`` bytes. What that splits up stays so."""
+        if self.meter.device.fragments():
+            peak, limit = self.meter.peek() + size, self.budget.device_limit
+            self.headroom.make_room(self.meter.device, peak, limit, shapes_change=False)
 
     def ceiling(self, start: int) -> float:
         """The level that work may reach which began at the level ``start``, and has no plan."""
@@ -169,7 +175,7 @@ class Guard:
     def begin_step(self, outstanding: int) -> MemoryLimits:
         """``outstanding`` is the activations that are held for other steps' backward."""
         statics, meter, budget = self.statics, self.meter, self.budget
-        top, self._has_stepped = self._measure_between("Work between two steps"), True
+        top, self.has_stepped = self._measure_between("Work between two steps"), True
         self.peak, self._between, self._leftovers = self._between, 0, self._outputs
         (gradients, passing), held = self.passing_bytes(), 0
         if self._block is not None:

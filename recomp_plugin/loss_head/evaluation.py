@@ -133,7 +133,7 @@ class EvaluationHead(LossWatch):
         return can_be_made and node.rows * node.row_bytes < min(whole / 2, self._room() / 2)
 
     def _can_copy(self, projection: Projection) -> bool:
-        loss = bytes_of_blocks(self._device, projection.rows, projection.columns)
+        loss = bytes_of_blocks(projection.rows, projection.columns)
         return min(_factor_bytes(projection), projection.nbytes) + loss <= self._room()
 
 

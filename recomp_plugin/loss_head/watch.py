@@ -21,7 +21,6 @@ from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import Mode, kernels_only, splitting_composites, why_not_record
 from recomp_plugin._torch.operators import aten
 from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
-from recomp_plugin.devices import Device
 from recomp_plugin.loss_head.blocked import cross_entropy
 from recomp_plugin.loss_head.cell import Cell
 from recomp_plugin.loss_head.gradients import follow_backward
@@ -203,15 +202,15 @@ def _with_version(tensor: Tensor) -> Tensor:
     return view_storage(tensor.untyped_storage(), geometry_of(tensor))
 
 
-def bytes_of_blocks(device: Device, rows: int, columns: int) -> int:
+def bytes_of_blocks(rows: int, columns: int, least_rows: int = 0) -> int:
     """A bound on what a loss holds while it takes logits of this shape in blocks."""
-    return _BLOCKS_HELD * 4 * min(rows, block_rows(rows, device.least_summed_rows)) * columns
+    return _BLOCKS_HELD * 4 * min(rows, block_rows(rows, least_rows)) * columns
 
 
 def _resident_bytes(head: Head, hidden: Tensor, weight: Tensor, trains: bool) -> int:
     """A bound on what resident logits add, until their backward has ended."""
     rows, columns = len(hidden), weight.shape[1]
-    blocks = bytes_of_blocks(head.device, rows, columns)
+    blocks = bytes_of_blocks(rows, columns, head.device.least_summed_rows)
     gradients = trains * (hidden.nbytes + weight.nbytes * (3 if weight.itemsize < 4 else 1))
     scratch = 0
     if not head.device.multiplies_rows_alike(hidden):

@@ -25,6 +25,10 @@ from recomp_plugin.offload.offloader import Offloader
 from recomp_plugin.sizes import format_bytes
 from recomp_plugin.tracing.signature import Signature
 
+# With ``exact=False`` a layer may take less when there is less room, but its backward is taken to
+# need so many tensors of its input's size.
+_INEXACT_WORKSPACE = 3
+
 
 class _Call(NamedTuple):
     # How many layers like it there are from it on, itself included.
@@ -63,9 +67,10 @@ class Demand:
         if last.alike != call.alike + 1 or last.signature != signature:
             self._kept = self._workspace = 0
         elif signature.sizes:
-            # Only without tiles is a layer's workspace the same however little room there is.
-            if call.peak > last.peak and self._options.exact and not self._kept:
+            if call.peak > last.peak and not self._kept:
                 self._workspace = max(0, call.peak - (meter.peek() - meter.beside))
+            if not self._options.exact:
+                self._workspace = min(self._workspace, _INEXACT_WORKSPACE * signature.sizes[0])
             offloader.before_sending = partial(self._check, call)
 
     def _check(self, call: _Call, link: Link, kept: int) -> None:

@@ -25,6 +25,7 @@ from recomp_plugin.model.wrapper import Wrapper
 
 # A layer's rows only suggest the logits', so the projection is looked for well before it is tight.
 _CAUTION = 2
+_LOGIT_BYTES = 4
 
 
 class Evaluation(threading.local):
@@ -82,13 +83,14 @@ class Evaluation(threading.local):
         head = self.head
         if head is not None:
             head.enter_layer()
+        if not (self._has_layers or self._guard.has_stepped):
+            self._guard.make_room_for(_LOGIT_BYTES * _rows((args, kwargs)) * self._width)
         try:
             self._in_layer = self._has_layers = True
             output = wrapper.original(*args, **kwargs)
         finally:
             self._in_layer = False
-        rows = sum(math.prod(t.shape[:-1]) for t in tensors_in(output)[:1] if not t.is_nested)
-        if head is not None and _CAUTION * self._plain.bytes_for(rows, self._width) > self.room():
+        if head and _CAUTION * self._plain.bytes_for(_rows(output), self._width) > self.room():
             head.leave_layer()
         return output
 
@@ -131,6 +133,11 @@ def widest_outside(model: nn.Module, layers: Named) -> int:
     inside = {id(parameter) for _, layer in layers for parameter in layer.parameters()}
     outside = (p for p in model.parameters() if id(p) not in inside and not nn.parameter.is_lazy(p))
     return max((max(shape) for shape in map(whole_shape, outside) if len(shape) == 2), default=0)
+
+
+def _rows(value: Any) -> int:
+    """Of its first tensor, such as tokens."""
+    return sum(math.prod(t.shape[:-1]) for t in tensors_in(value)[:1] if not t.is_nested)
 
 
 def _room(meter: Meter, ceiling: float) -> float:
