@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -119,8 +120,23 @@ class SelectiveRecomputeCallback(TrainerCallback):
 
 def _follow_evaluations(trainer: Any) -> None:
     """No hook comes before an evaluation, and one may run before ``train`` or after it."""
-    if not isinstance(vars(trainer).get("evaluation_loop"), StandIn):
-        StandIn(trainer, "evaluation_loop", partial(_evaluation_loop, trainer))
+    if "evaluation_loop" not in vars(trainer):
+        trainer.evaluation_loop = _EvaluationLoop(trainer)
+
+
+class _EvaluationLoop:
+    """It stays for the Trainer's life, so unlike a ``StandIn`` it must not keep that alive."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer: Callable[[], Any] = weakref.ref(trainer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer()
+        original = partial(type(trainer).evaluation_loop, trainer)
+        return _evaluation_loop(trainer, original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._trainer(), "evaluation_loop")
 
 
 def _evaluation_loop(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -151,10 +167,10 @@ def _evaluation_loop(trainer: Any, original: Callable[..., Any], *args: Any, **k
 def _calling_trainer() -> Any:
     """Callbacks are given neither the Trainer nor the model as DDP wraps it."""
     frame = inspect.currentframe()
-    while frame is not None:
+    # This frame's own locals would make a cycle that holds the Trainer.
+    while frame is not None and (frame := frame.f_back) is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):
             return caller
-        frame = frame.f_back
     raise ConfigError(
         "SelectiveRecomputeCallback was not called by a transformers.Trainer. In any other loop, "
         "use recomp_plugin.attach."

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin._torch.zero import whole_shape
@@ -81,7 +82,7 @@ class Evaluation(threading.local):
     def _run_layer(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
         """Every layer call of an evaluation comes through here."""
         head = self.head
-        if head is not None:
+        if head is not None and current.projection is not None:
             head.enter_layer()
         if not (self._has_layers or self._guard.has_stepped):
             self._guard.make_room_for(_LOGIT_BYTES * _rows((args, kwargs)) * self._width)

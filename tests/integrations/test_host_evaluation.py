@@ -1,5 +1,7 @@
 """The hosts' evaluations keep to the budget: before training, during it and after it."""
 
+import weakref
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -120,9 +122,9 @@ def fresh_accelerate():
 @pytest.mark.parametrize(
     ("exact", "share", "bf16"),
     [
-        (True, 1.7, False),
-        (False, 0.7, True),
-        pytest.param(True, 1.2, True, marks=pytest.mark.slow),
+        pytest.param(True, 1.7, False, marks=pytest.mark.slow),
+        pytest.param(False, 0.7, True, marks=pytest.mark.slow),
+        (True, 1.2, True),
         pytest.param(False, 0.7, False, marks=pytest.mark.slow),
     ],
 )
@@ -160,3 +162,8 @@ def test_a_callback_that_was_removed_does_nothing(tmp_path):
     trainer.remove_callback(SelectiveRecomputeCallback)
     trainer.evaluate()
     assert min(trainer.peaks) > 2 * LOGITS
+
+
+def test_the_callback_does_not_keep_its_trainer_alive(tmp_path):
+    reference = weakref.ref(trainer_for(tmp_path, [SelectiveRecomputeCallback()]))
+    assert reference() is None

@@ -6,6 +6,7 @@ import shutil
 import psutil
 import pytest
 from engines import attach
+from marks import slow
 from support import GPT, Measured, tokens
 from test_copy_order import LateStream
 
@@ -65,7 +66,7 @@ def test_a_disk_that_has_filled_since_setup_is_noticed(model, disk_with, tmp_pat
             model(BATCH, BATCH)
 
 
-@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("exact", [True, *slow(False)])
 def test_the_smallest_budget_that_a_small_disk_allows_is_not_refused(
     model, disk_with, tmp_path, exact
 ):

@@ -251,3 +251,19 @@ def test_an_evaluation_that_fails_leaves_nothing(enclosed):
             model(BATCH, BATCH + WORDS)
         assert current.projection is None and F.linear is LINEAR
         assert allocator_peak(lambda: model(BATCH, BATCH)) <= BUDGETS[True]
+
+
+def test_a_loss_that_needed_more_in_training_is_given_that_room():
+    model = gpt()
+
+    def loss():
+        chain = [model(BATCH)]
+        for _ in range(5):
+            chain.append(chain[-1].tanh())
+        return loss_of(chain[-1])
+
+    with attach(model, activation_budget=5 * LOGITS) as handle:
+        with handle.step():
+            loss().backward()
+        with torch.no_grad():
+            assert allocator_peak(loss) <= 5 * LOGITS
