@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recomp_plugin._torch.fsdp import GATHERED
 from recomp_plugin._torch.listeners import current
-from recomp_plugin._torch.modes import kernels_only, under_fake_tensors
+from recomp_plugin._torch.modes import kernels_only
 from recomp_plugin.devices import Device
 from recomp_plugin.loss_head.projection import Projection
 from recomp_plugin.loss_head.rows import Node
@@ -65,7 +65,7 @@ class EvaluationHead(LossWatch):
             super().leave_layer()
 
     def _takes(self, rows: int, columns: int) -> bool:
-        if self._trains or under_fake_tensors():
+        if self._trains:
             return False
         # A loss that mixed deferred logits with ordinary ones would have to make them.
         others = () if self.head is None else self.head.projections

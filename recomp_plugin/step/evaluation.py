@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modes import under_fake_tensors, why_not_record
 from recomp_plugin._torch.modules import Named
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin._torch.zero import whole_shape
@@ -41,7 +42,7 @@ class Evaluation(threading.local):
         # The bytes that the running evaluation may still allocate.
         self.room: Callable[[], float] = lambda: math.inf
         self._depth = self._blocks = 0
-        self._is_open = self._generates = self._in_layer = self._has_layers = False
+        self._is_open = self._is_left_alone = self._in_layer = self._has_layers = False
         # What was allocated when it began.
         self._start: int | None = None
 
@@ -62,13 +63,13 @@ class Evaluation(threading.local):
     def run(self, wrapper: Wrapper, is_enclosed: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Run a wrapped module. If it ``is_enclosed`` with its loss, the caller calls ``end``."""
         depth = self._depth
-        if self._in_layer or (depth and self._generates):
+        if self._in_layer or (depth and self._is_left_alone):
             return wrapper.original(*args, **kwargs)
         try:
             self._depth = depth + 1
             if not depth and not (wrapper.is_layer and self._is_open):
                 self._begin(kwargs)
-            if wrapper.is_layer and not self._generates:
+            if wrapper.is_layer and not self._is_left_alone:
                 return self._run_layer(wrapper, args, kwargs)
             output = wrapper.original(*args, **kwargs)
             if not depth and (is_enclosed or self._blocks) and self._has_layers and self.head:
@@ -97,9 +98,11 @@ class Evaluation(threading.local):
 
     def _begin(self, kwargs: Any) -> None:
         guard, start = self._guard, self._start
+        self._is_left_alone, self._has_layers = True, False
+        if why_not_record() or under_fake_tensors():
+            return
         self.make_way()
-        self._generates, self._has_layers = _is_generation(kwargs), False
-        if self._generates:
+        if _is_generation(kwargs):
             return
         guard.follow_model()
         if guard.last is not None and guard.last.ran.planner.trace is not self._plain.trace:
@@ -107,7 +110,7 @@ class Evaluation(threading.local):
         self._start = guard.meter.peek() if start is None else start
         self.room = partial(_room, guard.meter, guard.ceiling(self._start))
         self.head = EvaluationHead(guard.meter.device, self._plain, self.room, self._options.exact)
-        self._is_open = True
+        self._is_open, self._is_left_alone = True, False
 
     def end(self) -> None:
         """The forward is over, and so is any block around it."""
