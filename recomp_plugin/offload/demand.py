@@ -34,8 +34,8 @@ class _Call(NamedTuple):
     # How many layers like it there are from it on, itself included.
     alike: int
     signature: Signature
-    # The step's peak when it began.
-    peak: int
+    # How many readings of memory the trace had when it began.
+    readings: int
 
 
 class Demand:
@@ -50,7 +50,8 @@ class Demand:
             counts[kind] += 1
             self._alike[name] = counts[kind]
         self._last: _Call | None = None
-        self._kept, self._workspace, self._skips = 0, 0, False
+        self._kept = self._workspace = self._sent = 0
+        self._skips = False
         # What the last learning step had to send, and had room for.
         self._wanted = self._limit = 0
 
@@ -59,7 +60,9 @@ class Demand:
     ) -> None:
         """``number`` counts the step's layer calls from zero."""
         last = self._last if number else None
-        call = self._last = _Call(self._alike[name], signature, meter.activation_peak)
+        leaving, self._sent = offloader.sent_bytes - self._sent, offloader.sent_bytes
+        readings = [] if offloader.tracer is None else offloader.tracer.trace.readings
+        call = self._last = _Call(self._alike[name], signature, len(readings))
         if last is None:
             self._kept = self._workspace = self._wanted = 0
             return
@@ -67,8 +70,9 @@ class Demand:
         if last.alike != call.alike + 1 or last.signature != signature:
             self._kept = self._workspace = 0
         elif signature.sizes:
-            if call.peak > last.peak and not self._kept:
-                self._workspace = max(0, call.peak - (meter.peek() - meter.beside))
+            # These leave out the tracer's own work, but not what was on its way to the link.
+            top = max((peak for _, _, peak in readings[last.readings :]), default=0)
+            self._workspace = max(0, top - leaving - (meter.peek() - meter.beside))
             if not self._options.exact:
                 self._workspace = min(self._workspace, _INEXACT_WORKSPACE * signature.sizes[0])
             offloader.before_sending = partial(self._check, call)

@@ -53,7 +53,7 @@ def test_the_limit_that_a_refusal_names_works(model, disk_with, tmp_path):
     plain, options = Measured(model, lambda: model(BATCH, BATCH)), {"offload": tmp_path}
     disk_with(SENT + KEPT)
     is_refused = pytest.raises(ConfigError, match=f"Set offload_limit={SENT},")
-    with attach(model, activation_budget=TIGHT, **options), is_refused:
+    with attach(model, activation_budget=TIGHT // 2, **options), is_refused:
         model(BATCH, BATCH)
     with attach(model, activation_budget=TIGHT, offload_limit=SENT, **options):
         assert Measured(model, lambda: model(BATCH, BATCH)).equals(plain)
@@ -79,6 +79,14 @@ def test_the_smallest_budget_that_a_small_disk_allows_is_not_refused(
     with attach(model, activation_budget=error.value.minimum_bytes, **options) as handle:
         model(BATCH, BATCH).backward()
     assert 0 < handle.metrics["recompute/offloaded_mib"] * 2**20 < SENT / 2
+
+
+def test_a_layers_workspace_counts_against_the_device(model, disk_with, tmp_path):
+    disk_with(18 * KEPT)
+    # The 14 inputs that cannot leave would fit by themselves.
+    is_refused = pytest.raises(ConfigError, match="cannot fit unless it offloads")
+    with attach(model, activation_budget=20 * KEPT, offload=tmp_path), is_refused:
+        model(BATCH, BATCH)
 
 
 def test_layers_that_shrink_their_input_are_not_refused(model, disk_with, tmp_path):
