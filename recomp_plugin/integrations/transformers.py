@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from recomp_plugin.integrations.common import check_accelerator, unwrap_optimize
 from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
+from recomp_plugin.step.evaluator import Evaluator, evaluator_for
 from recomp_plugin.step.handle import Handle
 
 try:
@@ -65,6 +68,9 @@ class SelectiveRecomputeCallback(TrainerCallback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handle": None, "_stand_ins": []}
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _follow_evaluations(_calling_trainer())
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
         trainer = _calling_trainer()
@@ -81,7 +87,9 @@ class SelectiveRecomputeCallback(TrainerCallback):
             StandIn(trainer, "compute_loss", self._compute_loss),
             StandIn(trainer, "training_step", self._training_step),
             StandIn(trainer, "log", self._log),
+            StandIn(trainer, "prediction_step", self._handle.evaluation.enclose),
         ]
+        _follow_evaluations(trainer)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
@@ -110,13 +118,59 @@ class SelectiveRecomputeCallback(TrainerCallback):
             self._handle.remove()
 
 
+def _follow_evaluations(trainer: Any) -> None:
+    """No hook comes before an evaluation, and one may run before ``train`` or after it."""
+    if "evaluation_loop" not in vars(trainer):
+        trainer.evaluation_loop = _EvaluationLoop(trainer)
+
+
+class _EvaluationLoop:
+    """It stays for the Trainer's life, so unlike a ``StandIn`` it must not keep that alive."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer: Callable[[], Any] = weakref.ref(trainer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer()
+        original = partial(type(trainer).evaluation_loop, trainer)
+        return _evaluation_loop(trainer, original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._trainer(), "evaluation_loop")
+
+
+def _evaluation_loop(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    callbacks = trainer.callback_handler.callbacks
+    own = [each for each in callbacks if isinstance(each, SelectiveRecomputeCallback)]
+    if not own:
+        return original(*args, **kwargs)
+    attached: list[Evaluator | None] = []
+
+    def prediction_step(step: Callable[..., Any], model: Any, *rest: Any, **named: Any) -> Any:
+        if not attached:  # Only by now has the loop placed and wrapped the model.
+            optimizers = [] if trainer.optimizer is None else trainer.optimizer
+            listed = partial(unwrap_optimizers, optimizers)
+            attached.append(evaluator_for(trainer.model, own[-1].options, listed, model))
+        if attached[0] is None:
+            return step(model, *rest, **named)
+        return attached[0].evaluation.enclose(step, model, *rest, **named)
+
+    stand_in = StandIn(trainer, "prediction_step", prediction_step)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        stand_in.remove()
+        for evaluator in filter(None, attached):
+            evaluator.remove()
+
+
 def _calling_trainer() -> Any:
     """Callbacks are given neither the Trainer nor the model as DDP wraps it."""
     frame = inspect.currentframe()
-    while frame is not None:
+    # This frame's own locals would make a cycle that holds the Trainer.
+    while frame is not None and (frame := frame.f_back) is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):
             return caller
-        frame = frame.f_back
     raise ConfigError(
         "SelectiveRecomputeCallback was not called by a transformers.Trainer. In any other loop, "
         "use recomp_plugin.attach."

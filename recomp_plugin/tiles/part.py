@@ -80,7 +80,7 @@ class Part:
                 found.update(item.shape)
             elif type(item) is int:
                 found.add(item)
-        return found - {0}
+        return {size for size in found if size > 0}
 
     @cached_property
     def trained(self) -> list[Tensor]:
