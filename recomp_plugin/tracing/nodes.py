@@ -162,7 +162,7 @@ class NodeWatch:
         self.in_use.clear()
         if not self._mode.stop():
             time = ledger.tick()
-            for gradient in tensors_in(gradients):
+            for gradient in (t for t in tensors_in(gradients) if not isinstance(t, Deferred)):
                 ledger.gradient(local(gradient), time)
                 ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
         for edge, gradient in zip(node.next_functions, gradients, strict=False):
