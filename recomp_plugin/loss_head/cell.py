@@ -29,15 +29,25 @@ class Cell:
         self.is_blockable = head.in_cross_entropy
         # For a projection's gradient, what its backward is about to ask for: see ``gradients``.
         self.answers: dict[str, Any] = {}
+        self.spreads = False
         size, hold = node.rows * node.row_bytes, head.notes.hold
         self.notes = hold(size, shape, WHOLE), in_blocks or hold(size, shape, BLOCKS)
         head.cells.add(self)
 
     @classmethod
-    def around(cls, head: Head, memory: Tensor) -> Cell:
+    def around(cls, head: Head, content: Node | Tensor, spreads: bool = False) -> Cell:
+        """``spreads`` if it is a small gradient, and what is made of it is to be deferred."""
         cell = cls.__new__(cls)
-        cell.head, cell.content, cell.answers = head, memory, {}
-        cell.is_blockable, cell.notes = False, (None, None)
+        cell.head, cell.content, cell.answers = head, content, {}
+        cell.is_blockable, cell.notes, cell.spreads = False, (None, None), spreads
+        return cell
+
+    @classmethod
+    def in_place_of(cls, other: Cell, node: Node) -> Cell:
+        """One for which plain training would have used the memory of ``other``."""
+        cell = cls.around(other.head, node)
+        cell.notes = other.notes
+        other.head.cells.add(cell)
         return cell
 
     def read(self) -> Tensor:
@@ -77,12 +87,13 @@ def begin_pass(
     head: Head, node: Node, least_rows: int = 0, beside: int = 0, is_gradient: bool = False
 ) -> Pass:
     """``beside`` is the bytes of results that no trace knows of yet."""
-    for source in node.sources:
-        if isinstance(source, Projection):
-            source.prepare()
-            source.note_pass()
-    only_rows = all(s.is_lent for s in node.sources if isinstance(s, Projection))
-    walk = Pass(node, least_rows, only_rows)
+    projections = [source for source in node.sources if isinstance(source, Projection)]
+    walk = Pass(node, least_rows, only_rows=all(each.is_lent for each in projections))
+    if head.room is not None:
+        head.make_room(beside + walk.workspace(True, is_written=True))
+    for projection in projections:
+        projection.prepare()
+        projection.note_pass()
     if head.notes.is_tracing:
         head.notes.passing(beside + walk.workspace(True, is_written=True), RESIDENT)
         head.notes.passing(beside + walk.workspace(False, is_written=not is_gradient), NEVER_MADE)

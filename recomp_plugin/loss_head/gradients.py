@@ -17,11 +17,11 @@ from torch import Tensor
 from recomp_plugin._torch.autograd import number_of, running_node
 from recomp_plugin._torch.modes import kernels_only
 from recomp_plugin._torch.tensors import Deferred
+from recomp_plugin.loss_head.call import covers
 from recomp_plugin.loss_head.cell import Cell, begin_pass
 from recomp_plugin.loss_head.notes import product_workspace
 from recomp_plugin.loss_head.projection import Projection, after_node
-from recomp_plugin.loss_head.rows import Map, Pass, Placed, Stored
-from recomp_plugin.loss_head.rules import covers
+from recomp_plugin.loss_head.rows import Node, Pass, Stored
 from recomp_plugin.planning.placement import (
     DEFERRED,
     HELD_SOFTMAX,
@@ -53,9 +53,8 @@ def _before_node(projection: Projection | None, gradient: Any) -> None:
     node, builds_graph = running_node(), torch.is_grad_enabled()
     after_node(node, projection)
     with kernels_only():
-        is_deferred = isinstance(gradient, Deferred) and isinstance(
-            gradient.cell.content, Map | Placed
-        )
+        content = gradient.cell.content if isinstance(gradient, Deferred) else None
+        is_deferred = isinstance(content, Node) and not isinstance(content, Stored | Projection)
         if not (is_deferred and covers(gradient)):
             return
         cell, head, count = gradient.cell, projection.head, projection.rows * projection.columns
@@ -88,7 +87,7 @@ def _multiply_or_write(cell: Cell, projection: Projection, wanted: list[str]) ->
     # In half precision, the weight's gradient is summed in single, from a product and its cast.
     is_widened = _WEIGHT in wanted and wide is not weight.dtype
     sums = notes.hold(2 * weight.numel() * wide.itemsize * is_widened, (), NEVER_MADE)
-    assert isinstance(cell.content, Map | Placed)
+    assert isinstance(cell.content, Node)
     walk = begin_pass(head, cell.content, is_gradient=True)
     del sums
     note = projection.take_note(walk)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ from recomp_plugin.tape.values import Anchor
 
 # Of a factor's storage: the tensor, the view that is multiplied, and the anchor.
 _OWN_HOLDERS = 3
+# Logits that have been made again for so many reads after their step are being read in a loop.
+_MOST_LATE_READS = 16
 
 
 class Projection(Node):
@@ -47,6 +50,8 @@ class Projection(Node):
         self.node_number = next_node_number() - 1
         self._func = func
         self._anchors = [Anchor(factor, factor.untyped_storage()) for factor in factors]
+        self.factor_bytes = sum(factor.nbytes for factor in factors)
+        self._late_reads = 0
         self._layouts = layout_of(hidden), layout_of(weight)
         self._settings = SETTINGS[hidden.is_cpu, True]
         self._wanted = read_settings(self._settings)
@@ -57,13 +62,14 @@ class Projection(Node):
         self._copies: object = None
         self._borrowed: object = None
         head.projections.add(self)
+        head.widths.add(self.columns)
         head.notes.note_rows(self.rows)
         head.notes.passing(self.nbytes + self._workspace(self.rows), PLAIN)
         self.prepare()
         if head.tape is not None:
             self._guard(head.tape, factors)
         if id(weight.untyped_storage()) in GATHERED:  # Sharding may free it before the loss.
-            self._copies = head.notes.hold(self._factor_bytes(), (), NEVER_MADE)
+            self._copies = head.notes.hold(self.factor_bytes, (), NEVER_MADE)
             if self.data is None:
                 self._copy_factors()
 
@@ -190,18 +196,37 @@ class Projection(Node):
         if not self.is_lent and self.can_be_remade():
             self.data = None
 
+    def let_go(self) -> bool:
+        """Free resident logits, if they can be made again."""
+        if self._resident is None or self.is_lent or not self.can_be_remade():
+            return False
+        self.data = self._resident = None
+        return True
+
     def make_way(self) -> None:
-        if self._resident is not None and not self.is_lent and self.can_be_remade():
-            self.data = self._resident = None
+        if self.let_go():
             flops = 2.0 * self.rows * self._layouts[1].numel()
             self.head.notes.work(RESIDENT, flops, self.nbytes, self.dtype)
+
+    def make_again(self) -> None:
+        """Its memory has been written over. It is made at once, while the factors are unchanged."""
+        self.make_way()
+        if self.head.is_open or not self._has_outlived:
+            self.prepare()
+
+    def end_late_read(self) -> None:
+        """Call after an operator once its step is over, so that the next step does not find it."""
+        if self._has_outlived and self.data is not None and self._anchors and not self.is_lent:
+            self._late_reads += 1
+            if self._late_reads <= _MOST_LATE_READS:
+                self.data = None
 
     def outlive(self) -> None:
         """Its backward has run, and something can still ask for it."""
         if not self.can_be_remade() or (self.data is None and self._has_outlived):
             return
         self._has_outlived = True
-        size = self._factor_bytes()
+        size = self.factor_bytes
         with kernels_only():
             if size >= self.nbytes:
                 self.whole()
@@ -212,9 +237,6 @@ class Projection(Node):
                 self._copy_factors()
             else:
                 self._anchors = []
-
-    def _factor_bytes(self) -> int:
-        return sum(anchor.tensor.nbytes for anchor in self._anchors)
 
     def _copy_factors(self) -> None:
         for anchor in self._anchors:
@@ -234,3 +256,12 @@ def after_node(node: Any, projection: Projection) -> None:
 
     hooks = [child.register_prehook(settle) for child, _ in node.next_functions if child]
     after_backward(settle)
+    after_backward(partial(_release_constants, projection.head))
+
+
+def _release_constants(head: Head) -> None:
+    """A teacher's logits have no gradient to overwrite them, and would last into the next step."""
+    for projection in list(head.projections):
+        if projection.is_constant and projection.factor_bytes < projection.nbytes:
+            projection.let_go()
+            projection.outlive()

@@ -6,7 +6,6 @@ Invariant: a row comes out with the same bits whatever range it is asked for in.
 
 from __future__ import annotations
 
-import bisect
 import math
 import weakref
 from collections import Counter
@@ -117,6 +116,11 @@ class Runs(NamedTuple):
             starts = np.add.outer(starts, np.arange(size) * (step // width)).ravel()
         return Runs(starts.tolist(), length, slice(column, column + view.shape[-1]))
 
+    @property
+    def are_rising(self) -> bool:
+        """Whether each row comes after the one before, so that none comes twice."""
+        return all(low + self.length <= high for low, high in pairwise(self.starts))
+
 
 class View(NamedTuple):
     """Some rows and columns of a node, as an operand."""
@@ -124,9 +128,21 @@ class View(NamedTuple):
     node: Node
     runs: Runs
 
+    @staticmethod
+    def whole(node: Node) -> View:
+        return View(node, Runs([0], node.rows, slice(0, node.columns)))
+
+    @property
+    def rows(self) -> int:
+        return len(self.runs.starts) * self.runs.length
+
+    @property
+    def columns(self) -> int:
+        return int(self.runs.columns.stop - self.runs.columns.start)
+
     @property
     def row_bytes(self) -> int:
-        return (self.runs.columns.stop - self.runs.columns.start) * self.node.dtype.itemsize
+        return self.columns * self.node.dtype.itemsize
 
     def needs(self, start: int, stop: int) -> list[Rows]:
         starts, length, _ = self.runs
@@ -276,38 +292,6 @@ def _after_zeros(block: Tensor, rows: int, misalignment: int) -> Tensor:
     return padded
 
 
-class Placed(Node):
-    """Zeros, with views written into them, as the gradient of a slice is."""
-
-    def __init__(self, like: Tensor, device: torch.device, parts: list[tuple[View, Runs]]) -> None:
-        """Each view goes to its runs, which are in rising order."""
-        columns = like.shape[-1]
-        super().__init__(like.numel() // columns, columns, like.dtype, [v.node for v, _ in parts])
-        self._device, self._parts = device, parts
-
-    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[View, int, int, int, slice]]:
-        """A view and a range of its rows; then the row and the columns that those go to."""
-        for view, (starts, length, columns) in self._parts:
-            first = bisect.bisect_right(starts, start - length)
-            for run in range(first, bisect.bisect_left(starts, stop)):
-                low, high = max(start, starts[run]), min(stop, starts[run] + length)
-                shift = run * length - starts[run]
-                yield view, low + shift, high + shift, low, columns
-
-    def needs(self, start: int, stop: int) -> list[Rows]:
-        overlaps = self._overlaps(start, stop)
-        return [rows for view, low, high, *_ in overlaps for rows in view.needs(low, high)]
-
-    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
-        result = torch.zeros(stop - start, self.columns, dtype=self.dtype, device=self._device)
-        for view, low, high, row, columns in self._overlaps(start, stop):
-            result[row - start : row - start + high - low, columns] = view.read(low, high, parts)
-        return result
-
-    def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
-        return (stop - start) * self.row_bytes, 0
-
-
 class Stored(Node):
     """A matrix that has been made."""
 
@@ -324,6 +308,18 @@ class Stored(Node):
 
     def takes(self, start: int, stop: int, is_resident: bool) -> tuple[int, int]:
         return 0, 0
+
+
+class Given(Stored):
+    """An ordinary tensor that nobody can change, as an operand."""
+
+    def __init__(self, data: Tensor, owner: Tensor | None = None) -> None:
+        """A trace knows the memory by its ``owner``, which must therefore live as long."""
+        super().__init__(data, owner)
+        self.is_constant = True
+
+    def held_bytes(self) -> int:
+        return 0
 
 
 class Pass:

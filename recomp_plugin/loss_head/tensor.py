@@ -8,13 +8,15 @@ sizes and strides as in plain training.
 from __future__ import annotations
 
 import time
+import weakref
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.autograd import current_pass
+from recomp_plugin._torch.autograd import current_pass, number_of
 from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import kernels_only, no_dispatch_modes, no_function_subclasses
@@ -28,13 +30,15 @@ from recomp_plugin._torch.tensors import (
     tree_map_only,
 )
 from recomp_plugin.loss_head import gradients, rules
+from recomp_plugin.loss_head.call import Call
 from recomp_plugin.loss_head.cell import Cell
+from recomp_plugin.loss_head.head import Head
 from recomp_plugin.loss_head.projection import Projection
 from recomp_plugin.loss_head.rows import Node
 from recomp_plugin.tape.operators import Operator, operator
-from recomp_plugin.tape.storage import geometry_of
+from recomp_plugin.tape.storage import geometry_of, is_plain
 
-_GATHERS = torch.gather, Tensor.gather
+_SPREADING_NODES = "Sum", "Mean", "Gather", "Index", "Topk", "Max", "Min"
 # Methods that reach a tensor's memory, or ask for its exact type, with no operator.
 _WITH_NO_OPERATOR = frozenset(
     """numpy tolist data_ptr const_data_ptr storage storage_type is_shared share_memory_ apply_ map_
@@ -86,13 +90,16 @@ class DeferredLogits(Deferred):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_function_subclasses():
-            if func in _GATHERS and (gathered := _gather(*args, **(kwargs or {}))) is not None:
-                return gathered
             name = getattr(func, "__name__", "")
             if name in _WITH_NO_OPERATOR:
                 return _run_on_memory(name, args, kwargs or {})
             if all(issubclass(kind, cls) or kind is Tensor for kind in types):
-                return func(*args, **(kwargs or {}))
+                result = func(*args, **(kwargs or {}))
+                for tensor in tensors_in((args, kwargs)):
+                    cell = tensor.cell if isinstance(tensor, cls) else None
+                    if cell is not None and cell.head.narrowing:
+                        _defer_gradients(cell.head, result)
+                return result
         return NotImplemented
 
     @classmethod
@@ -107,24 +114,22 @@ class DeferredLogits(Deferred):
             tensors = tensors_in((args, kwargs))
             own = [tensor for tensor in tensors if isinstance(tensor, cls)]
             head = own[0].cell.head
-            is_live = head.is_open or current_pass() != -1
-            defers = is_live and current.layer is None and not torch.is_inference_mode_enabled()
+            is_late = not head.is_open and current_pass() == -1
+            defers = current.layer is None and not torch.is_inference_mode_enabled()
             has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if op.reshapes:
                 with no_dispatch_modes():
                     return op.func(*args, **kwargs)
-            if defers and all(isinstance(tensor.cell.content, Node) for tensor in own):
+            if defers:
                 start = time.perf_counter()
                 with kernels_only():
-                    result = gradients.answer(op, args)
-                    if result is None:
-                        result = rules.follow(
-                            rules.Call(cls.over, op, args, kwargs, own, has_graph)
-                        )
+                    result = _follow(op, args, kwargs, own, has_graph)
                 head.host_seconds += time.perf_counter() - start
                 if result is not None:
+                    for projection in head.projections if is_late else ():
+                        projection.end_late_read()
                     return result
-            only_reads = defers and not (has_graph or op.writes or op.is_view)
+            only_reads = defers and not (is_late or has_graph or op.writes or op.is_view)
             if has_graph:
                 head.notes.note_unfollowed(op.name)
             return _run_plainly(op, args, kwargs, own, only_reads)
@@ -202,31 +207,47 @@ def _run_in_compiler(op: Operator, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _gather(input: Any = None, dim: Any = None, index: Any = None, **rest: Any) -> Tensor | None:
-    is_deferred = isinstance(input, DeferredLogits) and input.cell and input.requires_grad
-    if is_deferred and not any(rest.values()) and rules.picks_from_rows(input, dim, index):
-        picked: Tensor = _Gather.apply(input, index)
-        return picked
-    return None
+def _follow(op: Operator, args: Any, kwargs: Any, own: list[Any], has_graph: bool) -> Any:
+    """None if the operator needs real tensors."""
+    if not any(isinstance(t.cell.content, Node) or t.cell.spreads for t in own):
+        return None
+    head, cell = own[0].cell.head, own[0].cell
+    if (result := gradients.answer(op, args)) is not None:
+        return result
+    made = {id(t): _view(t.cell.content, t) for t in own if isinstance(t.cell.content, Tensor)}
+    if made:
+        args, kwargs = tree_map_only(DeferredLogits, lambda t: made.get(id(t), t), (args, kwargs))
+    if cell.spreads and op.only_views and op.base:
+        return tree_map_only(Tensor, partial(DeferredLogits.over, cell), op.func(*args, **kwargs))
+    # Logits of an earlier step, such as a teacher's, run in that step's way and not in this one's.
+    if any(t.cell.head is not head for t in own if id(t) not in made):
+        return None
+    return rules.follow(Call(DeferredLogits.over, head, op, args, kwargs, has_graph))
 
 
-class _Gather(torch.autograd.Function):
-    """Torch's own backward would make its zeros from the gradient, which is an ordinary tensor."""
+def _defer_gradients(head: Head, result: Any) -> None:
+    """Backward spreads the small gradient of a sum or a gather over a tensor of the logits' size.
 
-    @staticmethod
-    def forward(ctx: Any, source: DeferredLogits, index: Tensor) -> Tensor:
-        ctx.save_for_backward(source, index)
-        if isinstance(source.cell.content, Node):
-            rules.note_loss(source)
-        picked: Tensor = torch.ops.aten.gather.default(source, -1, index)
-        return picked
+    For that one to be deferred, the small one must be of this class when it gets there.
+    """
+    first, nodes = min(head.narrowing), [tensor.grad_fn for tensor in tensors_in(result)]
+    seen = set()
+    while nodes:
+        node: Any = nodes.pop()
+        if node is None or node in seen or number_of(node) < first:
+            continue
+        seen.add(node)
+        if number_of(node) in head.narrowing and node.name().startswith(_SPREADING_NODES):
+            node.register_prehook(partial(_spread, weakref.ref(head)))
+        nodes += [child for child, _ in node.next_functions]
+    head.narrowing.clear()
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        source, index = ctx.saved_tensors
-        is_deferred = isinstance(source, DeferredLogits) and isinstance(source.cell.content, Node)
-        if not is_deferred or torch.is_grad_enabled() or is_batched(gradient):
-            return gradient.new_zeros(source.shape).scatter_add(-1, index, gradient), None
-        with kernels_only():
-            like, node = rules.scattered(source, index, gradient)
-            return DeferredLogits.over(Cell(source.cell.head, node, like.shape), like), None
+
+def _spread(reference: weakref.ref[Head], gradients: Any) -> Any:
+    head, (gradient, *rest) = reference(), gradients
+    if head is None or gradient is None or torch.is_grad_enabled():
+        return None
+    if not is_plain(gradient) or is_batched(gradient):
+        return None
+    with kernels_only():
+        return DeferredLogits.over(Cell.around(head, gradient, spreads=True), gradient), *rest
