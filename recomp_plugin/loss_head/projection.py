@@ -32,7 +32,9 @@ from recomp_plugin.tape.values import Anchor
 # Of a factor's storage: the tensor, the view that is multiplied, and the anchor.
 _OWN_HOLDERS = 3
 # Logits that have been made again for so many reads after their step are being read in a loop.
-_MOST_LATE_READS = 16
+_MOST_LATE_READS = 8
+# Such logits, which stay in memory until the next step begins.
+_READ_IN_A_LOOP: weakref.WeakSet[Projection] = weakref.WeakSet()
 
 
 class Projection(Node):
@@ -220,6 +222,8 @@ class Projection(Node):
             self._late_reads += 1
             if self._late_reads <= _MOST_LATE_READS:
                 self.data = None
+            else:
+                _READ_IN_A_LOOP.add(self)
 
     def outlive(self) -> None:
         """Its backward has run, and something can still ask for it."""
@@ -241,6 +245,12 @@ class Projection(Node):
     def _copy_factors(self) -> None:
         for anchor in self._anchors:
             anchor.snapshot()
+
+
+def end_late_reads() -> None:
+    """Call before a step begins."""
+    while _READ_IN_A_LOOP:
+        _READ_IN_A_LOOP.pop().give_up()
 
 
 def after_node(node: Any, projection: Projection) -> None:

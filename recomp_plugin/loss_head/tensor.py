@@ -100,8 +100,8 @@ class DeferredLogits(Deferred):
             if name in _WITH_NO_OPERATOR:
                 return _run_on_memory(name, args, kwargs or {})
             if all(issubclass(kind, cls) or kind is Tensor for kind in types):
-                if torch.is_inference_mode_enabled() and not torch.is_grad_enabled():
-                    with splitting_composites():
+                if torch.is_inference_mode_enabled():
+                    with splitting_composites(), torch.no_grad():
                         return func(*args, **(kwargs or {}))
                 result = func(*args, **(kwargs or {}))
                 for tensor in tensors_in((args, kwargs)):
