@@ -11,56 +11,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch import patches
-from recomp_plugin._torch.compiler import never_compile
 from recomp_plugin._torch.listeners import current
+from recomp_plugin.loss_head.watch import LossWatch
 
 # Is given a projection's input, and returns what runs a pass without gradients in the step.
 Join = Callable[[Tensor], Callable[..., Any] | None]
 
 
-class TeacherWatch:
-    def __init__(self) -> None:
-        self._vocabulary = 0
-        self._join: Join | None = None
+class TeacherWatch(LossWatch):
+    """It defers nothing itself, but hands the projection to the step's own watch."""
 
-    def start(self, vocabulary: int, join: Join) -> None:
+    _join: Join | None = None
+
+    def listen(self, vocabulary: int, join: Join) -> None:
         if vocabulary and current.projection is None:
-            self._vocabulary, self._join = vocabulary, join
-            patches.PROJECTIONS.hold(self)
-            current.projection = self._project
+            self.vocabulary, self._join, self.defers = vocabulary, join, True
+            self.leave_layer()
 
     def stop(self) -> None:
         if self._join is not None:
             self._join = None
-            if current.projection == self._project:
-                current.projection = None
-            patches.PROJECTIONS.release(self)
+            super().stop()
 
-    @never_compile
-    def _project(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if torch.overrides.has_torch_function((*args, *kwargs.values())):
-            # A subclass may compare the function that it is given with torch's.
-            try:
-                patches.PROJECTIONS.release(self)
-                return original(*args, **kwargs)
-            finally:
-                patches.PROJECTIONS.hold(self)
+    def _call(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         join = self._join
-        if join is None or not self._is_teachers_head(original, args):
-            return original(*args, **kwargs)
+        if join is None or not self._is_teachers_head(original, args, kwargs):
+            return super()._call(original, args, kwargs)
         self.stop()
-        run_pass = join(args[0])
-        if run_pass is None:
-            return original(*args, **kwargs)
+        run_pass = join(args[0]) or (lambda call, *given: call(*given))
         return run_pass(_as_listened_to, original, args, kwargs)
 
-    def _is_teachers_head(self, original: Any, args: Any) -> bool:
-        tensors = [item for item in args if isinstance(item, Tensor)]
-        if len(tensors) < 2 or args[1].dim() != 2 or current.layer is not None:
+    def _is_head(self, original: Any, args: Any, kwargs: Any) -> bool:
+        return False
+
+    def _is_teachers_head(self, original: Any, args: Any, kwargs: Any) -> bool:
+        if torch.overrides.has_torch_function((*args, *kwargs.values())):
             return False
-        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        return not trains and args[1].shape[original.__name__ != "linear"] == self._vocabulary
+        if not super()._is_head(original, args, kwargs) or self._trains:
+            return False
+        # With one position in each sequence, it is generating.
+        return bool(args[0].shape[-2] > 1)
 
 
 def _as_listened_to(original: Callable[..., Any], args: Any, kwargs: Any) -> Any:

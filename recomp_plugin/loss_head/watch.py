@@ -173,8 +173,6 @@ class LossWatch:
 
     def _takes(self, rows: int, columns: int) -> bool:
         """Whether a product that has the shape of logits is to be deferred."""
-        if torch.is_inference_mode_enabled():  # A step's tracer is given its operators whole.
-            return False
         is_large = 4 * rows * columns >= self.least_bytes
         return is_large and (self._trains or columns == self.vocabulary)
 

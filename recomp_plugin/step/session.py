@@ -25,6 +25,8 @@ from recomp_plugin._torch.modules import Named
 from recomp_plugin.budget.headroom import is_out_of_memory
 from recomp_plugin.compiled.plans import CompiledPlans
 from recomp_plugin.errors import BudgetError
+from recomp_plugin.loss_head.projection import end_late_reads
+from recomp_plugin.loss_head.teacher import TeacherWatch
 from recomp_plugin.model.layers import entry_points, inside_compiler, vocabulary_of, whole_model
 from recomp_plugin.model.takeover import Takeover
 from recomp_plugin.model.wrapper import Wrapper
@@ -46,6 +48,7 @@ class Session:
         # Of a finished step whose backward has kept the graph.
         self._kept: Forwards | None = None
         self._in_layer = False
+        self._teacher = TeacherWatch()
         # Whether a scope is open that began with gradients on.
         self._scope_trains = False
         # Of scopes, and of calls of wrappers.
@@ -116,7 +119,10 @@ class Session:
             elif self._scope_trains and not (depth or (self._step and self._step.is_open)):
                 if self.evaluation.head is not None:
                     self.evaluation.make_way()
+                end_late_reads()
                 self._controller.guard.begin_block()
+            if self._scope_trains and not depth and self._controller.options.rules.recomputes:
+                self._teacher.listen(self._controller.vocabulary, self._join_for_teacher)
             yield
         except BaseException as error:
             self._abandon_scope(depth, error)
@@ -124,6 +130,7 @@ class Session:
         finally:
             self._depth, self._scope_trains = depth, trains
             if not depth:
+                self._teacher.stop()
                 self._controller.guard.end_block()
             if not depth and self.evaluation.head is not None:
                 self.evaluation.end()
@@ -152,6 +159,7 @@ class Session:
         # Inside a layer, its recorder sees the writes.
         if current.layer is not None:
             return wrapper.original(*args, **kwargs)
+        self._teacher.stop()
         forward, step = wrapper.original, self._step
         if self._opens_step_for_pass():
             step = self._join_step(f"{wrapper.name}, without gradients", args, kwargs)
@@ -166,9 +174,14 @@ class Session:
             return forward(*args, **kwargs)
         return self._controller.engines.current.run_without_gradients(forward, args, kwargs)
 
+    def _join_for_teacher(self, hidden: torch.Tensor) -> Callable[..., Any] | None:
+        if not self._takes_pass() or self._is_evaluating():
+            return None
+        return self._join_step("a teacher's head", (hidden,), {}).run_pass
+
     def _is_evaluating(self) -> bool:
         """Whether a pass that comes first in a scope is unlikely to be part of a training step."""
-        is_said = self.evaluation.is_in_block or torch.is_inference_mode_enabled()
+        is_said = self.evaluation.is_in_block
         return not self._model_depth and (is_said or not self._controller.model.training)
 
     def _takes_pass(self) -> bool:
@@ -232,6 +245,8 @@ class Session:
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step
+        self._teacher.stop()
+        end_late_reads()
         if self.evaluation.head is not None:
             self.evaluation.make_way()
         if step is not None and step.is_open and step.forwards.running is not None:
