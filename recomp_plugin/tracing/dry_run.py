@@ -147,6 +147,8 @@ class _DryStep:
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             if self._tracer.layer is not None or not torch.is_grad_enabled():
+                if self._tracer.layer is None and self._loss is not None:
+                    self._loss.leave_layer()  # A teacher's logits may follow.
                 return forward(*args, **kwargs)
             signature, key = signature_of(args, kwargs), (name, self._counts[name])
             self._counts[name] += 1
@@ -170,9 +172,11 @@ class _DryStep:
                 loss.start()
             casts = torch.autocast("cpu", autocast, enabled=autocast is not None)
             with casts, OnDevice(tracer.tape.device is not CPU), _autocast_on_cpu(self):
-                root = _loss_of(forward(self._model, *args, **kwargs))
-            if loss is not None:
-                loss.end_forward()
+                result = forward(self._model, *args, **kwargs)
+                if loss is not None:  # The sum that stands in for a loss is none of the model's.
+                    loss.end_forward()
+                root = _loss_of(result)
+                del result
             tracer.end_forward()
             with tracer.backward(BackwardPass([root], False, True)):
                 leaves = (*self._model.parameters(), *tensors_in((args, kwargs)))
