@@ -76,10 +76,10 @@ def as_rows(call: Call, tensor: Tensor, shape: torch.Size) -> View | None:
         with no_dispatch_modes():
             layout = layout_in_cell(tensor).expand(*shape[:-1], *tensor.shape[-1:])
         return view_of(tensor, layout)
-    small = _small_copy(tensor, shape)
+    small = _small_copy(call, tensor, shape)
     if small is not None:
         return View.whole(Given(small.expand(shape[:-1].numel(), shape[-1])))
-    # Its gradient would be deferred too, and only logits' own are sure to be used up in backward.
+    # Its gradient would be deferred too, and might end up as a parameter's.
     if call.has_graph and tensor.requires_grad:
         return None
     spread = tensor.expand(shape)
@@ -97,8 +97,10 @@ def as_rows(call: Call, tensor: Tensor, shape: torch.Size) -> View | None:
     return None if matrix is None else View(Given(matrix, spread), runs)
 
 
-def _small_copy(tensor: Tensor, shape: torch.Size) -> Tensor | None:
+def _small_copy(call: Call, tensor: Tensor, shape: torch.Size) -> Tensor | None:
     """A matrix of one row or one column, if that is all there is to ``tensor``."""
+    if call.has_graph and tensor.requires_grad and tensor.numel() == shape.numel():
+        return None
     spread = tensor.expand(shape)
     narrow = spread[..., :1] if spread.stride(-1) == 0 or shape[-1] == 1 else spread
     if not any(step for size, step in zip(shape[:-1], spread.stride(), strict=False) if size > 1):
@@ -116,7 +118,7 @@ def broadcast_operands(call: Call, args: Any, shape: torch.Size) -> list[Any] | 
             item = item.clone()
         elif isinstance(item, Tensor):
             is_small = has_width and not isinstance(item, Deferred)
-            small = _small_copy(item, shape) if is_small else None
+            small = _small_copy(call, item, shape) if is_small else None
             if small is not None:
                 item = small if len(small) == 1 else PerRow(small)
             elif (item := as_rows(call, item, shape)) is None:

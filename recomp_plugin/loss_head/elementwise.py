@@ -103,7 +103,9 @@ def written(call: Call, node: Node) -> Any:
 
 def copy(call: Call, like: Tensor, scratch: int) -> Any:
     source = call.args[1]
-    if not call.op.writes or source.is_complex() or source.device != call.head.torch_device:
+    if not (call.op.writes and isinstance(source, Tensor)):
+        return None
+    if source.is_complex() or source.device != call.head.torch_device:
         return None
     view = as_rows(call, source, like.shape) if source.dim() <= like.dim() else None
     if view is None or view.columns != like.shape[-1]:

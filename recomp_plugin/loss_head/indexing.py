@@ -295,8 +295,6 @@ def joined(call: Call, like: Tensor, scratch: int) -> Any:
         runs = Runs.of(place, like.shape[-1])
         if runs is None or source.dtype is not like.dtype:
             return None
-        if call.has_graph and source.requires_grad and not isinstance(source, Deferred):
-            return None
         view = as_rows(call, source, place.shape)
         if view is None:
             return None

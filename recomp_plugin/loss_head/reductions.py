@@ -7,7 +7,8 @@ then made again. Logits that are never made are added up a block at a time.
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from recomp_plugin.loss_head.call import (
 from recomp_plugin.loss_head.cell import begin_pass
 from recomp_plugin.loss_head.projection import Projection
 from recomp_plugin.loss_head.rows import Map, Node, Pass, Stored, View
-from recomp_plugin.planning.placement import NEVER_MADE, PLAIN, RESIDENT, LossHead
+from recomp_plugin.planning.placement import DEFERRED, PLAIN, RESIDENT, LossHead
 from recomp_plugin.tape.storage import blank_layout
 
 # The result of these does not depend on the order in which they meet the elements.
@@ -41,7 +42,9 @@ def reduction(call: Call, like: Any, scratch: int) -> Any:
     if not isinstance(source, Deferred) or tensors_in(rest):
         return None
     base, view = call.op.base, view_of(source)
-    assert view is not None
+    # With no dimensions, these two reduce nothing.
+    if view is None or (base in ("any", "all") and rest[:1] == [[]]):
+        return None
     dims, last = _dims(rest[0] if rest else None, source), source.dim() - 1
     # A kernel may add up the rows of a view with gaps in another order.
     is_gapped = base in ("sum", "mean") and not source.is_contiguous()
@@ -50,7 +53,8 @@ def reduction(call: Call, like: Any, scratch: int) -> Any:
         result = _along_rows(call, like, scratch, [view, dim, *rest[1:]])
         if result is not None:
             return result
-    if base in ADDING and len(dims) == 1 and dims != [last] and source.shape[dims[0]] == 2:
+    is_pair = len(dims) == 1 and dims != [last] and source.shape[dims[0]] == 2 < view.rows
+    if base in ADDING and is_pair:
         return _across_pair(call, like, scratch, dims[0])
     if base in UNORDERED and len(dims) == source.dim() and isinstance(like, Tensor):
         return _unordered(call, like, view)
@@ -120,34 +124,34 @@ def _unordered(call: Call, like: Tensor, view: View) -> Any:
 
 
 def _total(call: Call, like: Tensor, view: View, dims: list[int]) -> Any:
-    head, node = call.head, view.node
-    if like.is_complex() or not node.dtype.is_floating_point:
-        return _added_in_blocks(call, like, view, dims) if _counts(like) else None
+    """A sum or a mean over many rows."""
+    head, node, widened = call.head, view.node, _widened_bytes(call, like)
+    if not node.dtype.is_floating_point:  # A count is the same in any order.
+        return _in_blocks(call, like, view, dims)() if _counts(like) else None
+    if like.is_complex():
+        return None
     note_read(call, node, like)
-    widened = _widened_bytes(call, like)
     head.notes.passing(widened, PLAIN)
     if isinstance(node, Stored) or (isinstance(node, Projection) and node.is_lent):
-        head.notes.passing(widened, RESIDENT | NEVER_MADE)
+        head.notes.passing(widened, DEFERRED)
         return _on_memory(call, call.args[0].cell.read())
-    is_held = isinstance(node, Projection)
-    walk = Pass(node)
-    spare = None if is_held else _overwritable(node, walk)
-    size = 0 if is_held or spare else node.rows * node.row_bytes
-    if size and head.is_open and (tell := head.on_read()):
-        tell()
-    workspace = size + max(widened, 0 if is_held else walk.workspace(True, is_written=False))
+    walk, spare, workspace = Pass(node), None, widened
+    if not isinstance(node, Projection):
+        spare = _overwritable(node, walk)
+        workspace = max(widened, walk.workspace(True, is_written=False))
+        workspace += node.rows * node.row_bytes * (spare is None)
+        if spare is None and head.is_open and (tell := head.on_read()):
+            tell()
+    add_up_blocks = _in_blocks(call, like, view, dims)
     head.make_room(workspace)
-    in_blocks = partial(_added_in_blocks, call, like, view, dims)
-    is_exact = head.way is not LossHead.NEVER_MADE
-    result = in_blocks(only_notes=is_exact)
     head.notes.passing(workspace, RESIDENT)
     try:
-        if is_exact:
-            result = _on_memory(call, _terms(call, node, walk, spare))
+        if head.way is LossHead.NEVER_MADE:
+            return add_up_blocks()
+        return _on_memory(call, _terms(call, node, walk, spare))
     finally:
         if spare is not None:
             spare.make_again()
-    return result
 
 
 def _counts(like: Tensor) -> bool:
@@ -190,21 +194,23 @@ def _on_memory(call: Call, memory: Tensor) -> Any:
     return call.op.func(terms, *rest, **call.kwargs)
 
 
-def _added_in_blocks(
-    call: Call, like: Tensor, view: View, dims: list[int], only_notes: bool = False
-) -> Tensor | None:
+def _in_blocks(call: Call, like: Tensor, view: View, dims: list[int]) -> Callable[[], Tensor]:
+    """Begin a pass, which a trace is told of under every way, and return what runs it."""
     source, is_along = call.args[0], call.args[0].dim() - 1 in dims
     wide = like.dtype if _counts(like) else torch.promote_types(like.dtype, torch.float32)
     add = partial(torch.sum, dim=int(is_along), dtype=wide)
     scratch = source.numel() * wide.itemsize * (wide is not source.dtype)
     sums = blank_layout((view.rows, 1), wide)
     walk = begin_pass(call.head, Map(sums, view.rows, add, [view], scratch), beside=sums.nbytes)
-    if only_notes:
-        return None
-    if is_along:
-        total = torch.cat([part for _, part in walk]).view(*source.shape[:-1], 1).sum(dims)
-    else:
-        total = sum((part for _, part in walk), torch.zeros((), dtype=wide, device=source.device))
-    if call.op.base == "mean":
-        total /= source.numel() // like.numel()
-    return total.to(like.dtype).view(like.shape)
+
+    def run() -> Tensor:
+        parts = (part for _, part in walk)
+        if is_along:
+            total = torch.cat(list(parts)).view(*source.shape[:-1], 1).sum(dims, dtype=wide)
+        else:
+            total = reduce(Tensor.add_, parts)
+        if call.op.base == "mean":
+            total /= source.numel() // like.numel()
+        return total.to(like.dtype).view(like.shape)
+
+    return run
