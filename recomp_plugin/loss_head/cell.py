@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.modes import kernels_only
 from recomp_plugin.loss_head.head import Head
 from recomp_plugin.loss_head.projection import Projection
 from recomp_plugin.loss_head.rows import Node, Pass, Stored
@@ -81,6 +82,18 @@ class Cell:
         if isinstance(self.content, Tensor):
             return self.content.nbytes
         return sum(source.held_bytes() for source in self.content.sources)
+
+
+def make_constants(head: Head) -> None:
+    """A teacher's pass may come before the step's plan, which then turns out to defer nothing."""
+    cells: list[Any] = [cell for cell in head.cells if isinstance(cell.content, Node)]
+    # The deepest go first, so that nothing still reads the others and they need no copy.
+    cells.sort(key=lambda cell: cell.content.depth)
+    with kernels_only():
+        while cells:
+            if all(source.is_constant for source in cells[-1].content.sources):
+                cells[-1].hand_over()
+            cells.pop()
 
 
 def begin_pass(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from recomp_plugin.devices.meter import Meter
+from recomp_plugin.loss_head.cell import make_constants
 from recomp_plugin.loss_head.watch import LossWatch
 from recomp_plugin.planning.placement import DEFERRED, LossHead
 from recomp_plugin.planning.program import KEEP_ALL
@@ -56,6 +57,11 @@ class StepHead(LossWatch):
 
     def follow(self, plan: StepPlan) -> None:
         """Call as a forward begins, and when the step outgrows its plan."""
+        self._choose_way(plan)
+        if self.head is not None and not self.defers:
+            make_constants(self.head)
+
+    def _choose_way(self, plan: StepPlan) -> None:
         self._plan, prediction, outgrown = plan, plan.prediction, self._result.outgrown
         is_planned = plan.loss_head is not LossHead.WHOLE
         is_unsure = outgrown or prediction is None or self.tracer is not None

@@ -65,7 +65,7 @@ class LossWatch:
 
     def start(self) -> None:
         self.is_on, self.defers = True, self.way in DEFERRED
-        if self.head is not None and self.way is LossHead.NEVER_MADE:
+        if self.head is not None and self.defers and self.head.way is not LossHead.NEVER_MADE:
             self.head.way = self.way
         patches.CROSS_ENTROPY.hold(self)
         current.cross_entropy = self._cross_entropy
