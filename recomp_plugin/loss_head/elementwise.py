@@ -39,8 +39,8 @@ nan_to_num where masked_fill fill zero eq ne lt le gt ge isnan isinf isneginf is
 logical_or logical_not bitwise_and bitwise_or bitwise_not""".split()  # noqa: SIM905
 # On a CPU these take the elements that do not fill a vector by another formula.
 BY_VECTOR = "logaddexp", "lerp", "sigmoid", "sigmoid_backward", "pow"
-# The most elements that a CPU's kernel takes in one turn of its loop.
-_VECTOR = 64
+# The most bytes that a CPU's kernel takes in one turn of its loop.
+_VECTOR_BYTES = 128
 
 
 def elementwise(call: Call, like: Tensor, scratch: int) -> Any:
@@ -62,7 +62,7 @@ def _goes_by_vector(call: Call) -> bool:
 def _fills_vectors(head: Head, like: Tensor) -> bool:
     """Whether any number of rows is a whole number of vectors, for each thread that shares them."""
     threads = 1 if head.device.is_asynchronous else torch.get_num_threads()
-    return like.shape[-1] % (_VECTOR * math.lcm(*range(1, threads + 1))) == 0
+    return like.shape[-1] * like.itemsize % (_VECTOR_BYTES * math.lcm(*range(1, threads + 1))) == 0
 
 
 def apply(call: Call, like: Tensor, scratch: int, func: Callable[..., Any], args: Any) -> Any:

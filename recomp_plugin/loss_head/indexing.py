@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recomp_plugin._torch.autograd import current_pass
 from recomp_plugin._torch.modes import no_dispatch_modes, under_fake_tensors
 from recomp_plugin._torch.operators import aten
 from recomp_plugin._torch.tensors import Deferred, tensors_in
@@ -65,7 +66,7 @@ def scatter(call: Call, like: Tensor, scratch: int) -> Any:
             return None
         values = PerRow(values.reshape(rows, -1).clone())
     # A node is worked out later, which is too late for torch to refuse an index.
-    if torch.is_grad_enabled() and not under_fake_tensors():
+    if current_pass() == -1 and not under_fake_tensors():
         low, high = index.aminmax()
         if low < 0 or high >= columns:
             return None

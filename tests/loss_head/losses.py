@@ -21,8 +21,8 @@ def flat(x):
     return x.reshape(-1, x.shape[-1])
 
 
-def picked(scores, labels=BATCH):
-    return scores.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+def picked(scores, labels=None):
+    return scores.gather(-1, (BATCH if labels is None else labels).unsqueeze(-1)).squeeze(-1)
 
 
 def kl(s, t, **settings):
