@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from losses import ALONE, BATCH, DISTILLATION, LOGIT_BYTES, MASK, VOCABULARY, flat, hinton, kl
+from marks import slow
 from support import GPT, Measured, checkpointed, tokens
 from torch import nn
 
@@ -18,7 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning"),
     pytest.mark.filterwarnings("ignore:reduction. 'mean' divides"),
 ]
-QUICK = "batchmean", "soft targets", "stacked mixture", "few rows", "categorical", "slice in place"
+QUICK = "batchmean", "stacked mixture", "few rows", "categorical", "slice in place"
 
 
 def some_quick(names):
@@ -118,7 +119,7 @@ def test_a_teacher_that_came_before_the_plan_makes_way():
     assert all(is_near(step, plain) for step in pair.within(1.4, exact=False))
 
 
-@pytest.mark.parametrize("share", [2.6, pytest.param(5, marks=pytest.mark.slow), 10])
+@pytest.mark.parametrize("share", [2.6, *slow(5, 10)])
 def test_exact_false_changes_no_bit_where_both_sets_fit(share):
     pair = Pair(hinton)
     plain = pair.plain()

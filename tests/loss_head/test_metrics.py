@@ -1,6 +1,8 @@
 """A metric that is read from the logits stays within the budget, wherever the loop takes it."""
 
 import contextlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,7 +74,7 @@ def train(metric, moment, mode, share=None, exact=True):
 def cases():
     for row, name in enumerate(METRICS):
         for column, moment in enumerate(MOMENTS):
-            is_quick = (row + 2) % 4 == column and name != "in chunks"
+            is_quick = (row + 2) % 4 == column and row not in (3, 5, 6)
             mode, marks = MODES[(row + column) % 3], () if is_quick else pytest.mark.slow
             yield pytest.param(name, moment, mode, marks=marks, id=f"{name}, {moment}")
 
@@ -103,3 +105,23 @@ def test_a_teachers_logits_that_are_held_do_not_last_into_the_next_step():
     with attach([student, teacher], memory_budget=budget) as handle:
         assert allocator_peak(loop, BATCH.device) <= 2.7 * LOGIT_BYTES
     assert agreed == [True] * 3
+
+
+def test_the_recipe_in_the_docs_trains_as_plain_training_does(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "losses.md").read_text()
+    recipe = page.split("```python")[1].split("```")[0]
+
+    def run(budget):
+        student, teacher = model_of(16), model_of(32)
+        for model in student, teacher:
+            model.register_forward_hook(lambda *given: SimpleNamespace(logits=given[2]))
+        names = {"student": student, "teacher": teacher, "batches": [(BATCH, MASK)] * 3}
+        names["budget"] = budget
+        peak = allocator_peak(lambda: exec(recipe, names), BATCH.device)
+        return peak, (names["loss"].item(), names["agreement"].item())
+
+    peak, found = run(LOGIT_BYTES)
+    plain = contextlib.nullcontext(SimpleNamespace(step=contextlib.nullcontext))
+    monkeypatch.setattr("recomp_plugin.attach", lambda *_, **__: plain)
+    plain_peak, expected = run(None)
+    assert peak < LOGIT_BYTES < plain_peak / 5 and found == pytest.approx(expected, rel=1e-4)
