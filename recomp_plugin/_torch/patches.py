@@ -82,7 +82,7 @@ PROJECTIONS = PatchGroup(
         (_TENSOR, "__matmul__", stand_ins.projection),
     ),
     "During a forward, outside the layers",
-    "To defer the logits. Only in a step that may need that",
+    "To defer the logits. Only in a step that may need that, or before it for a teacher",
 )
 AUTOCAST_DEVICE = PatchGroup(
     Attributes(("torch:autocast", "__init__", stand_ins.autocast_init)),

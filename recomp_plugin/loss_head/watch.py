@@ -37,6 +37,8 @@ from recomp_plugin.tracing.tracer import Tracer
 
 # A product is taken for logits if it has this many columns, and twice as many as its input.
 _LEAST_COLUMNS = 128
+# Models of one family pad the same vocabulary to sizes that differ by up to this share.
+_PADDING = 0.02
 # The most blocks of single-precision rows that a common loss holds at a time.
 _BLOCKS_HELD = 6
 _PRODUCTS = aten.mm.default, aten.addmm.default
@@ -52,7 +54,7 @@ class LossWatch:
         # If it is given, logits are never made where they would not fit the bytes that it returns.
         self.room: Callable[[], float] | None = None
         self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
-        # A product that needs no gradient is only taken for logits if it has this many columns.
+        # A product that needs no gradient is only taken for logits with about this many columns.
         self.vocabulary = 0
         self.is_on = self.defers = self._trains = False
         self.head: Head | None = None
@@ -174,7 +176,8 @@ class LossWatch:
     def _takes(self, rows: int, columns: int) -> bool:
         """Whether a product that has the shape of logits is to be deferred."""
         is_large = 4 * rows * columns >= self.least_bytes
-        return is_large and (self._trains or columns == self.vocabulary)
+        is_vocabulary = abs(columns - self.vocabulary) <= _PADDING * self.vocabulary
+        return is_large and (self._trains or is_vocabulary)
 
     def _defer(self, given: list[Tensor], func: Any, factors: Any) -> Projection | None:
         hidden, weight = factors[-2:]
