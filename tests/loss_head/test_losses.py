@@ -113,6 +113,13 @@ def test_a_teacher_need_not_be_attached(teacher_is, mode):
     assert F.linear is torch._C._nn.linear
 
 
+def test_a_teacher_may_pad_its_vocabulary():
+    pair = Pair(lambda s, t: kl(s, t[..., :VOCABULARY]), "first")
+    pair.teacher.head = nn.Linear(32, VOCABULARY + 24)
+    plain = pair.plain()
+    assert all(step.equals(plain) for step in pair.within(2.5))
+
+
 def test_a_teacher_that_came_before_the_plan_makes_way():
     pair = Pair(DISTILLATION["stacked mixture"])
     plain = pair.plain()
