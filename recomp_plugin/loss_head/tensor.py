@@ -222,18 +222,31 @@ def _follow(op: Operator, args: Any, kwargs: Any, own: list[Any], has_graph: boo
     """None if the operator needs real tensors."""
     if not any(isinstance(t.cell.content, Node) or t.cell.spreads for t in own):
         return None
-    head, cell = own[0].cell.head, own[0].cell
     if (result := gradients.answer(op, args)) is not None:
         return result
+    head, cell = _leading_head(own), own[0].cell
+    for tensor in own:
+        # No trace of this step knows logits from before it, such as a teacher's.
+        if tensor.cell.head is not head:
+            tensor.cell.hand_over()
     made = {id(t): _view(t.cell.content, t) for t in own if isinstance(t.cell.content, Tensor)}
     if made:
         args, kwargs = tree_map_only(DeferredLogits, lambda t: made.get(id(t), t), (args, kwargs))
     if cell.spreads and op.only_views and op.base:
         return tree_map_only(Tensor, partial(DeferredLogits.over, cell), op.func(*args, **kwargs))
-    # Logits of an earlier step, such as a teacher's, run in that step's way and not in this one's.
-    if any(t.cell.head is not head for t in own if id(t) not in made):
-        return None
     return rules.follow(Call(DeferredLogits.over, head, op, args, kwargs, has_graph))
+
+
+def _leading_head(own: list[Any]) -> Head:
+    """Of several, the one whose logits are being trained."""
+
+    def rank(cell: Cell) -> tuple[bool, bool]:
+        is_node = isinstance(cell.content, Node)
+        sources = cell.content.sources if isinstance(cell.content, Node) else []
+        return cell.spreads or not all(source.is_constant for source in sources), is_node
+
+    leading: Cell = max((tensor.cell for tensor in own), key=rank)
+    return leading.head
 
 
 def _defer_gradients(head: Head, result: Any) -> None:

@@ -120,6 +120,23 @@ def test_a_teacher_may_pad_its_vocabulary():
     assert all(step.equals(plain) for step in pair.within(2.5))
 
 
+@pytest.mark.slow
+def test_an_attached_teacher_may_run_outside_the_step():
+    pair = Pair(kl)
+    plain = pair.plain()
+
+    def loss():
+        with torch.no_grad():
+            targets = pair.teacher(BATCH)
+        assert type(targets) is not torch.Tensor
+        with handle.step():
+            return kl(pair.student(BATCH), targets)
+
+    with attach([pair.student, pair.teacher], memory_budget=6 * LOGIT_BYTES) as handle:
+        steps = [Measured(pair.student, loss) for _ in range(2)]
+    assert all(step.equals(plain) and step.peak < 6 * LOGIT_BYTES < plain.peak for step in steps)
+
+
 def test_a_teacher_that_came_before_the_plan_makes_way():
     pair = Pair(DISTILLATION["stacked mixture"])
     plain = pair.plain()
