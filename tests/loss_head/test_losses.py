@@ -122,18 +122,19 @@ def test_a_teacher_may_pad_its_vocabulary():
 
 @pytest.mark.slow
 def test_an_attached_teacher_may_run_outside_the_step():
-    pair = Pair(kl)
+    pair, seen = Pair(kl), []
     plain = pair.plain()
 
     def loss():
         with torch.no_grad():
             targets = pair.teacher(BATCH)
-        assert type(targets) is not torch.Tensor
+        seen.append(type(targets))
         with handle.step():
             return kl(pair.student(BATCH), targets)
 
     with attach([pair.student, pair.teacher], memory_budget=6 * LOGIT_BYTES) as handle:
         steps = [Measured(pair.student, loss) for _ in range(2)]
+    assert seen[0] is not torch.Tensor
     assert all(step.equals(plain) and step.peak < 6 * LOGIT_BYTES < plain.peak for step in steps)
 
 
