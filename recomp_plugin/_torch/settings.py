@@ -77,6 +77,12 @@ SETTINGS: dict[tuple[bool, bool], tuple[Setting, ...]] = {
 }
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None while autocast is off there."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def read_settings(settings: tuple[Setting, ...]) -> list[Any]:
     return [read() for read, _ in settings]
 

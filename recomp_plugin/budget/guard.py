@@ -41,6 +41,10 @@ _TIGHTENED = (
     "none fits such a step, BudgetError will be raised."
 )
 _ONLY_FIRST = "it was being traced or compiled, and later steps like it will not be."
+_GROWN = (
+    "your code holds {} more than at the step before, and no plan makes up for that. If the next "
+    "step finds the same, BudgetError will be raised."
+)
 _NO_PLAN = "no plan changes what runs there. If that happens again, BudgetError will be raised."
 _NO_PLAN_AGAIN = "that is the second time, so the budget is refused."
 
@@ -284,6 +288,11 @@ class Guard:
         if step.is_learning or step.has_compiled:
             if option != DEVICE:
                 self._warn("A first step", option, measured, _ONLY_FIRST)
+            return None
+        if self.budget.other_growth and not ran.fits:
+            self._warn(
+                "A step", option, measured, _GROWN.format(format_bytes(self.budget.other_growth))
+            )
             return None
         reached = max(peak.activations, ran.bare_peak + measured - limit)
         room = math.inf if self.budget.overrun(usage.in_layers) else reached - step.kept

@@ -41,6 +41,9 @@ class Budget:
         self._rounding = 0.0
         # Whatever else is allocated counts too: the batch, another model, a teacher's results.
         self.other_allocated_bytes = 0
+        # By how much that has risen since the last step. Like any surprise, it is refused only if
+        # the next step finds the same.
+        self.other_growth = 0
         # Of that, what the step itself has made before the model's forward.
         self._held = 0
         # What an optimizer's step was measured to take, and whether steps have been held to that.
@@ -72,7 +75,9 @@ class Budget:
 
     def begin_step(self, statics: Statics, meter: Meter, other: int, held: int) -> None:
         """``other`` bytes are allocated beside static state, and the step has made ``held``."""
-        self.other_allocated_bytes = _round_up(other, statics)
+        before, self.other_allocated_bytes = self.other_allocated_bytes, _round_up(other, statics)
+        grown = (self.other_allocated_bytes - before) * (self._peak > 0)
+        self.other_growth = grown * (grown > _LEAST_CHANGE * self.sizes.get(MEMORY, math.inf))
         self._held = held and _round_up(held, statics)
         if time.perf_counter() >= self._next_reading:
             self.follow_device(statics, meter)
@@ -194,8 +199,8 @@ class Budget:
 
         That has left ``lasting`` bytes behind, which may or may not be made again.
         """
-        self.is_checked = True
-        if not self.sizes:
+        self.is_checked = not self.other_growth
+        if not self.sizes or self.other_growth:
             return None
         steps = [self._needs(d, statics) for d in (ran, planned) if d is not None]
         steps += [] if measured is None else [self._as_counted(measured)]

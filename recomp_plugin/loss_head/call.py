@@ -130,7 +130,8 @@ def broadcast_operands(call: Call, args: Any, shape: torch.Size) -> list[Any] | 
 def is_exact_in_blocks(call: Call, node: Map, least_rows: int = 0) -> bool:
     operands = [(t.dtype, t.shape[-1:]) for t in tensors_in(call.args)]
     kind = call.op, call.head.torch_device, node.dtype, node.columns, *operands
-    return passes_trial(kind, partial(node.trials, least_rows))
+    with call.head.notes.own_work():
+        return passes_trial(kind, partial(node.trials, least_rows))
 
 
 def deferred(call: Call, like: Tensor, node: Node, in_blocks: object = None) -> Tensor:

@@ -6,6 +6,7 @@ Invariant: the entries do not depend on the way that runs, so one trace predicts
 from __future__ import annotations
 
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ class LossNotes:
     @property
     def is_tracing(self) -> bool:
         return self._ledger is not None
+
+    def own_work(self) -> AbstractContextManager[None]:
+        """For a trial, whose memory later steps will not take."""
+        notes = self._notes()
+        return nullcontext() if notes is None or self._ledger is None else notes.own_work()
 
     def device_of(self, where: torch.device) -> Device:
         """A dry run may imagine another than its tensors are on."""

@@ -25,10 +25,6 @@ from recomp_plugin.offload.offloader import Offloader
 from recomp_plugin.sizes import format_bytes
 from recomp_plugin.tracing.signature import Signature
 
-# With ``exact=False`` a layer may take less when there is less room, but its backward is taken to
-# need so many tensors of its input's size.
-_INEXACT_WORKSPACE = 3
-
 
 class _Call(NamedTuple):
     # How many layers like it there are from it on, itself included.
@@ -73,8 +69,6 @@ class Demand:
             # These leave out the tracer's own work, but not what was on its way to the link.
             top = max((peak for _, _, peak in readings[last.readings :]), default=0)
             self._workspace = max(0, top - leaving - (meter.peek() - meter.beside))
-            if not self._options.exact:
-                self._workspace = min(self._workspace, _INEXACT_WORKSPACE * signature.sizes[0])
             offloader.before_sending = partial(self._check, call)
 
     def _check(self, call: _Call, link: Link, kept: int) -> None:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin.budget.guard import Finished, Guard
 from recomp_plugin.budget.headroom import is_out_of_memory
 from recomp_plugin.budget.watch import StepWatch
@@ -193,14 +193,10 @@ class Controller:
         if context.plan.prediction is not None and is_out_of_memory(error):
             self.guard.headroom.note_failure(context.plan.prediction)
 
-    def autocast_dtype(self) -> torch.dtype | None:
-        kind = self.guard.statics.device.torch_device.type
-        autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        return torch.get_autocast_dtype(kind) if autocasts else None
-
     def setting(self, context: StepContext) -> Setting:
         statics, limits = self.guard.statics, self._with_room(context, context.limits)
-        return Setting(statics.device, self.autocast_dtype(), statics.form, limits)
+        autocast = autocast_dtype(statics.device.torch_device)
+        return Setting(statics.device, autocast, statics.form, limits)
 
     def _with_room(self, context: StepContext, limits: MemoryLimits) -> MemoryLimits:
         return self.guard.surprises.applied(limits, context.dims, context.signature.size)
@@ -210,12 +206,12 @@ class Controller:
     ) -> StepPlan:
         """The plan for a step whose ``first`` layer is being called with these arguments."""
         statics, budget = self.guard.statics, self.guard.budget
-        flags = statics.device.kernel_flags()
-        modes = first.module.training, self.autocast_dtype(), flags, statics.form
+        flags, autocast = statics.device.kernel_flags(), autocast_dtype(statics.device.torch_device)
+        modes = first.module.training, autocast, flags, statics.form
         context.form = context.entry, context.signature.form, first.name, signature.form, modes
         context.dims = context.signature.dims + signature.dims
         limits = self.guard.surprises.applied(context.limits, context.dims, context.signature.size)
-        call = args, kwargs, statics.device, modes[1]
+        call = args, kwargs, statics.device, autocast
         tiles = self.tiles.tiling is not None and self._needs_tiles(
             context, limits, LayerCall(*call)
         )

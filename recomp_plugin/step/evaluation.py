@@ -17,6 +17,7 @@ from torch import nn
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_fake_tensors, why_not_record
 from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin._torch.zero import whole_shape
 from recomp_plugin.budget.guard import Guard
@@ -24,6 +25,8 @@ from recomp_plugin.config import Options
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.loss_head.evaluation import EvaluationHead, PlainHead
 from recomp_plugin.model.wrapper import Wrapper
+from recomp_plugin.tiles.need import LayerCall, Need
+from recomp_plugin.tracing.signature import signature_of
 
 # A layer's rows only suggest the logits', so the projection is looked for well before it is tight.
 _CAUTION = 2
@@ -33,10 +36,10 @@ _LOGIT_BYTES = 4
 class Evaluation(threading.local):
     """Each thread has its own state."""
 
-    def __init__(self, guard: Guard, options: Options, width: int) -> None:
+    def __init__(self, guard: Guard, options: Options, width: int, tiles: Need) -> None:
         """``width`` is the most columns that logits may have."""
         self._guard, self._options, self._width = guard, options, width
-        self._plain = PlainHead(None)
+        self._plain, self._tiles = PlainHead(None), tiles
         # Of the running evaluation; or of the last, if that has deferred any logits.
         self.head: EvaluationHead | None = None
         # The bytes that the running evaluation may still allocate.
@@ -89,12 +92,23 @@ class Evaluation(threading.local):
             self._guard.make_room_for(_LOGIT_BYTES * _rows((args, kwargs)) * self._width)
         try:
             self._in_layer = self._has_layers = True
-            output = wrapper.original(*args, **kwargs)
+            output = self._forward(wrapper, args, kwargs)(*args, **kwargs)
         finally:
             self._in_layer = False
         if head and _CAUTION * self._plain.bytes_for(_rows(output), self._width) > self.room():
             head.leave_layer()
         return output
+
+    def _forward(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Callable[..., Any]:
+        """The layer's, in tiles if it would not fit without."""
+        if (tiling := self._tiles.tiling) is None:
+            return wrapper.original
+        device = self._guard.meter.device
+        call = LayerCall(args, kwargs, device, autocast_dtype(device.torch_device), trains=False)
+        form = Evaluation, signature_of(args, kwargs).form, call.autocast
+        if not self._tiles.are_needed(form, call, self.room()):
+            return wrapper.original
+        return partial(tiling.run_layer, wrapper.module, wrapper.original)
 
     def _begin(self, kwargs: Any) -> None:
         guard, start = self._guard, self._start

@@ -24,6 +24,8 @@ from recomp_plugin.parallel.notices import Notices
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.planning.cache import PlanCache
 from recomp_plugin.step.evaluation import Evaluation, widest_outside
+from recomp_plugin.tape.known_kernels import KnownKernels
+from recomp_plugin.tiles.need import Need
 
 
 class Evaluator:
@@ -42,7 +44,8 @@ class Evaluator:
         except BaseException:
             parallel.close()
             raise
-        self.evaluation = Evaluation(self._guard, options, widest_outside(model, layers))
+        tiles = Need(model, layers, options, KnownKernels(options.vouched))
+        self.evaluation = Evaluation(self._guard, options, widest_outside(model, layers), tiles)
         self._wrappers = [
             *(Wrapper(module, name, True, self) for name, module in layers),
             *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),

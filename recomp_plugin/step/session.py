@@ -70,7 +70,7 @@ class Session:
         )
         controller.vocabulary = vocabulary_of(model, wrapped)
         width = widest_outside(model, wrapped)
-        self.evaluation = Evaluation(controller.guard, controller.options, width)
+        self.evaluation = Evaluation(controller.guard, controller.options, width, controller.tiles)
         self._demand = None
         if controller.options.offloads and layers:
             self._demand = Demand(layers, controller.options, controller.guard.room_before_failure)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from recomp_plugin._torch.modules import MEMBER_TABLES
+from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin._torch.tensors import has_own_dispatch, tree_flatten, tree_unflatten, version_of
 from recomp_plugin.errors import anchor_changed
 from recomp_plugin.tape.storage import is_plain
@@ -44,9 +45,7 @@ class Part:
             for tensor, has_rows in zip(tensors, self.has_rows, strict=True)
         ]
         self.device = tensors[0].device
-        kind = self.device.type
-        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        self._autocast = torch.get_autocast_dtype(kind) if is_on else None
+        self._autocast = autocast_dtype(self.device)
         self._versions: list[tuple[Tensor, int]] = []
 
     @staticmethod

@@ -12,6 +12,7 @@ from tile_kit import FAMILIES, TOKENS, assert_close, by_hand, distance, mlp, ref
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.memory import allocator_peak
 from recomp_plugin import BudgetError, RecomputeWarning, plan_model
 
 QUICK = "llama", "grouped experts", "bert", "by hand"
@@ -250,3 +251,22 @@ def test_an_error_in_forward_leaves_no_stand_in():
         hook.remove()
         parts = model.model.norm, *model.model.layers[1].children()
         assert not any("forward" in vars(part) for part in parts)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation_gets_them_only_if_it_needs_them(context):
+    model, loss = family("llama")
+    least = refusal(model, loss, exact=False).minimum_bytes
+    values = []
+
+    def evaluate():
+        with context():
+            values.append(loss().item())
+
+    plain = allocator_peak(evaluate)
+    with attach(model, activation_budget=least, exact=False):
+        Measured(model, loss)
+        assert all(allocator_peak(evaluate) <= least < plain for _ in range(2))
+    assert values == pytest.approx(values[:1] * 3, rel=1e-6)
+    with attach(model, activation_budget=int(1.2 * plain), exact=False):
+        assert allocator_peak(evaluate) >= 0.9 * plain
