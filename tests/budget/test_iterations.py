@@ -208,3 +208,19 @@ def test_work_after_the_last_step_is_warned_of_too():
     torch.ones(4 * MIB)
     with pytest.warns(RecomputeWarning, match="after the last step"):
         handle.remove()
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_tensors_that_leave_no_room_are_warned_of_and_refused_if_they_stay(grows):
+    model, batch, held = GPT(layers=2), tokens(), []
+    with attach(model, memory_budget="4MiB"):
+        for _ in range(2):
+            model(batch, batch).backward()
+        for _ in range(1 + 2 * grows):
+            held.append(torch.zeros(4 * MIB, dtype=torch.uint8))
+            with pytest.warns(RecomputeWarning) as caught:
+                model(batch, batch).backward()
+            assert any("MiB more than at the step before" in str(each.message) for each in caught)
+        with pytest.raises(BudgetError) as refusal:
+            model(batch, batch).backward()
+    assert refusal.value.minimum_bytes > len(held) * 4 * MIB
