@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 
 
 class Drops(enum.IntEnum):
@@ -24,7 +25,7 @@ class Policy:
     # Whether layer inputs are dropped too, within segments of about √L layers.
     has_segments: bool = False
 
-    @property
+    @cached_property
     def recomputes(self) -> bool:
         return self.drops is not Drops.NOTHING
 

@@ -132,8 +132,9 @@ class Budget:
     def total(self, statics: Statics) -> int:
         """The limit that binds, on the scale of the measured peak."""
         beside = statics.fixed + statics.gradients + self.other_allocated_bytes
-        totals = [size + beside * (option == ACTIVATION) for option, size in self.sizes.items()]
-        return min(totals, default=self.device_limit)
+        sizes = self.sizes
+        lowest = min(sizes.get(MEMORY, math.inf), beside + sizes.get(ACTIVATION, math.inf))
+        return int(lowest) if sizes else self.device_limit
 
     def limits(
         self,
@@ -325,8 +326,10 @@ def _grain(size: int, statics: Statics) -> int:
 
 def _round_up(size: int, statics: Statics) -> int:
     """By under 1%, so that a small tensor does not make every limit a new one."""
+    if size <= 0:
+        return 0
     grain = _grain(size, statics)
-    return -(-max(0, size) // grain) * grain
+    return -(-size // grain) * grain
 
 
 def _hardest(planner: Planner, costs: Costs, limits: MemoryLimits) -> Prediction:

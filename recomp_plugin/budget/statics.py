@@ -21,6 +21,7 @@ from recomp_plugin.model.surgery import Surgery
 from recomp_plugin.parallel.parallelism import Parallelism
 from recomp_plugin.tape.storage import address_of, storage_of
 
+_PLACE = attrgetter("device", "dtype")
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -91,7 +92,7 @@ class Statics:
         """Changes when the model is moved, cast, frozen or unfrozen, or its size changes."""
         first = self._parameters[:1]
         trainable = hash(tuple(map(_REQUIRES_GRAD, self._parameters)))
-        return trainable, self._count, *[(p.device, p.dtype) for p in first]
+        return trainable, self._count, *map(_PLACE, first)
 
     def is_stale(self, optimizers: Sequence[Optimizer]) -> bool:
         return (
