@@ -20,6 +20,10 @@ NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class FakeMode(FakeTensorMode):
+    def refuse_addresses(self) -> None:
+        """Code that asks for one then raises an error, where a kernel would write to address 0."""
+        self._allow_unsafe_data_ptr_access = False
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # A dry run has a thread of its own, where the compiler never is.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.nn.utils import parametrize
 
 Named = list[tuple[str, nn.Module]]
 
@@ -39,6 +41,16 @@ def has_hooks(module: nn.Module) -> bool:
     """Its own, or those that are set for all modules."""
     everywhere = (getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
     return any(map(vars(module).get, HOOK_TABLES)) or any(everywhere)
+
+
+@contextmanager
+def uncached_weights() -> Iterator[None]:
+    """Under ``parametrize.cached``, a module's copy would share the original's entries."""
+    before, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled = before
 
 
 def running_module() -> nn.Module | None:

@@ -73,19 +73,6 @@ def count_holders(storage: UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
-def copy_on_write(tensor: Tensor) -> Tensor | None:
-    """A copy that shares memory until either is written. None if the memory is not torch's own."""
-    if type(tensor) is not Tensor:
-        return tensor if isinstance(tensor, FakeTensor) else None
-    storage = tensor.untyped_storage()
-    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
-        return None
-    try:
-        return torch._lazy_clone(tensor)
-    except RuntimeError:
-        return None
-
-
 def is_batched(tensor: Tensor) -> bool:
     """Whether ``vmap`` hides a dimension of it, as under ``is_grads_batched``."""
     functorch = _C._functorch

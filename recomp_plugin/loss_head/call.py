@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recomp_plugin._torch.autograd import current_pass, next_node_number
 from recomp_plugin._torch.modes import no_dispatch_modes
-from recomp_plugin._torch.tensors import Deferred, copy_on_write, tensors_in, tree_map_only
+from recomp_plugin._torch.tensors import Deferred, tensors_in, tree_map_only
 from recomp_plugin.loss_head.cell import Cell, begin_pass
 from recomp_plugin.loss_head.head import Head
 from recomp_plugin.loss_head.projection import Projection
@@ -91,10 +91,12 @@ def as_rows(call: Call, tensor: Tensor, shape: torch.Size) -> View | None:
     rows = max(runs.starts) + runs.length
     if rows * width * tensor.itemsize > tensor.untyped_storage().nbytes():
         return None
-    if current_pass() != -1:
+    matrix = tensor.as_strided((rows, width), (width, 1), 0)
+    if current_pass() != -1:  # It is read within this pass, in which nobody writes it.
         call.head.notes.keep_gradient(spread)
-    matrix = copy_on_write(tensor.as_strided((rows, width), (width, 1), 0))
-    return None if matrix is None else View(Given(matrix, spread), runs)
+        return View(Given(matrix, spread), runs)
+    note = call.head.notes.hold(matrix.nbytes, (rows, width), DEFERRED)
+    return View(Given(matrix.clone(), note), runs)
 
 
 def _small_copy(call: Call, tensor: Tensor, shape: torch.Size) -> Tensor | None:

@@ -313,8 +313,8 @@ class Stored(Node):
 class Given(Stored):
     """An ordinary tensor that nobody can change, as an operand."""
 
-    def __init__(self, data: Tensor, owner: Tensor | None = None) -> None:
-        """A trace knows the memory by its ``owner``, which must therefore live as long."""
+    def __init__(self, data: Tensor, owner: object = None) -> None:
+        """A trace knows the memory by ``owner``, which must therefore live as long."""
         super().__init__(data, owner)
         self.is_constant = True
 

@@ -26,8 +26,7 @@ from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.trace import Trace
 from recomp_plugin.report.forecast import Footprint, Forecast, LargestBatch
-from recomp_plugin.tiles.need import allows_tiles
-from recomp_plugin.tiles.tiling import Tiling
+from recomp_plugin.tiles.need import allows_tiles, with_tiles
 from recomp_plugin.tracing.dry_run import dry_run
 
 _USUAL_RANK = 16
@@ -167,21 +166,25 @@ class _Question:
             inputs = resized(self._inputs, 0, self._batch, batch or self._batch)
             if length and self._length:
                 inputs = resized(inputs, 1, self._length, length)
-            (model, layers), watch = self._built(setup), LossWatch(LossHead.RESIDENT)
-            watch.vocabulary = vocabulary_of(model, layers)
-            self._traces[key] = dry_run(
-                model,
-                layers,
-                inputs[0],
-                inputs[1],
-                self._forward,
-                autocast=self._autocast,
-                loss=watch,
-                device=setup.imagined,
-                replayable=(*self._options.vouched, QuantisedMatMul),
-                tiling=Tiling if tiles else None,
-            )
+            run = partial(self._dry_run, setup, inputs)
+            self._traces[key] = with_tiles(run)[0] if tiles else run(None)
         return self._traces[key]
+
+    def _dry_run(self, setup: Setup, inputs: Any, tiling: Any) -> Trace:
+        (model, layers), watch = self._built(setup), LossWatch(LossHead.RESIDENT)
+        watch.vocabulary = vocabulary_of(model, layers)
+        return dry_run(
+            model,
+            layers,
+            inputs[0],
+            inputs[1],
+            self._forward,
+            autocast=self._autocast,
+            loss=watch,
+            device=setup.imagined,
+            replayable=(*self._options.vouched, QuantisedMatMul),
+            tiling=tiling,
+        )
 
     def _forward(self, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         bypass_checkpointing(twin)

@@ -217,6 +217,7 @@ class Controller:
         )
         if tiles:  # Steps with tiles are traced and planned apart from those without.
             context.form = context.form, Tiling
+            self.tiles.prepare(LayerCall(*call))
         plan = self._plans.plan(context.form, context.dims, limits)
         if plan.traces:
             self.tiles.note_example(LayerCall(*call))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from recomp_plugin.tiles.path import Departed
 
 
 class Draw(NamedTuple):
@@ -42,11 +45,17 @@ class Dropouts(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def with_masks(masks: Sequence[Tensor]) -> Dropouts:
-    left = iter(masks)
+def with_masks(run: Callable[[], Any], masks: Sequence[Tensor]) -> Any:
+    left = list(masks)
 
     def drop(tensor: Tensor, p: float, inplace: bool) -> Tensor:
-        kept = tensor.mul_(next(left)) if inplace else tensor * next(left)
+        if not left or left[0].shape != tensor.shape:
+            raise Departed
+        kept = tensor.mul_(left.pop(0)) if inplace else tensor * left.pop(0)
         return kept.mul_(1 / (1 - p))
 
-    return Dropouts(drop)
+    with Dropouts(drop) if masks else nullcontext():
+        result = run()
+    if left:
+        raise Departed
+    return result

@@ -7,7 +7,7 @@ Invariant: autograd gets each weight's gradient once, summed over the tiles in s
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,15 @@ import torch
 from torch import Tensor
 
 from recomp_plugin._torch.autograd import unpatched_grad
-from recomp_plugin._torch.modes import own_modes, under_fake_tensors
+from recomp_plugin._torch.modes import no_dispatch_modes, own_modes, under_fake_tensors
 from recomp_plugin._torch.tensors import is_batched, tensors_in, tree_flatten, tree_unflatten
+from recomp_plugin.devices import device_for
+from recomp_plugin.errors import cannot_rebuild
 from recomp_plugin.planning.placement import tile_rows
 from recomp_plugin.tape.pure_calls import run_as_operator
 from recomp_plugin.tiles.dropout import with_masks
 from recomp_plugin.tiles.part import Part
+from recomp_plugin.tiles.path import Departed, Path, watched
 from recomp_plugin.tiles.probe import Verdict
 from recomp_plugin.tracing.tracer import Tracer
 
@@ -31,17 +34,28 @@ class TiledCall:
     """Its tensors are the part's, and then a mask for each dropout."""
 
     def __init__(self, part: Part, verdict: Verdict) -> None:
-        self.part, self._verdict = part, verdict
+        self.part, self.verdict = part, verdict
         self.flops = verdict.flops * part.rows
         self._count = len(part.has_rows)
         self.has_rows = [*part.has_rows, *[True] * len(verdict.draws)]
-        # What the part returns, with None for each tensor; and where those go.
-        self._result: tuple[list[bool], Any] = [], None
+        # Which of the things that the part returns are tensors, and how they are nested.
+        self._result: tuple[list[bool], Any] | None = None
+        # What the first tile did in forward.
+        self._first: Path | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        part = self.part
-        masks = [draw.mask(part.lead, part.device) for draw in self._verdict.draws]
+        """Raises ``Departed``, having changed nothing, if a tile takes another path."""
+        part, draws = self.part, self.verdict.draws
+        generator = device_for(part.device).generator() if draws and self.verdict.paths else None
+        with no_dispatch_modes():
+            state = None if generator is None else generator.get_state()
+        masks = [draw.mask(part.lead, part.device) for draw in draws]
         outputs = iter(Tiles.apply(self, *tensors, *masks, *part.trained))
+        if self._result is None:
+            with no_dispatch_modes():
+                if generator is not None and state is not None:
+                    generator.set_state(state)
+            raise Departed
         are_tensors, layout = self._result
         return tree_unflatten([next(outputs) if each else None for each in are_tensors], layout)
 
@@ -58,26 +72,46 @@ class TiledCall:
             for t, own in zip(tensors, self.has_rows, strict=True)
         ]
 
-    def _run(self, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
-        masks = tensors[self._count :]
-        with with_masks(masks) if masks else nullcontext():
-            return run(tensors[: self._count])
+    def _run(self, run: Callable[..., Any], tensors: Sequence[Tensor], rows: slice) -> Any:
+        """Every tile is watched the first time. Later the first stands for all, since only what
+        they share can have changed."""
+        call = partial(with_masks, partial(run, tensors[: self._count]), tensors[self._count :])
+        if (paths := self.verdict.paths) is None or (self._result is not None and rows.start):
+            return call()
+        if self._result is None:
+            result, path = watched(call, paths[0].operators)
+            if path[:2] != paths[0][:2]:
+                raise Departed
+            self._first = self._first or path
+            return result
+        assert self._first is not None
+        with suppress(Departed):
+            result, path = watched(call)
+            has_products = path.products == self._first.products or paths[0][2] != paths[1][2]
+            if has_products and path.constants in (paths[0].constants, paths[1].constants):
+                return result
+        cause = "it ran in tiles, and a setting that it reads has changed since its forward"
+        raise cannot_rebuild(self.part.name, cause)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With no results if a tile has departed: an exception would end the recorder's layer."""
         part = self.part
         outputs: list[Tensor] = []
         _, run = part.bound()
         for rows in self._tiles():
-            leaves, layout = tree_flatten(self._run(run, self._cut(tensors, rows)))
-            pieces = tensors_in(leaves)
+            try:
+                leaves, layout = tree_flatten(self._run(run, self._cut(tensors, rows), rows))
+            except Departed:
+                return []
+            pieces, result = tensors_in(leaves), ([leaf is not None for leaf in leaves], layout)
             if not outputs:
-                self._result = [leaf is not None for leaf in leaves], layout
-                for piece, is_flat in zip(pieces, self._verdict.is_flat, strict=True):
+                for piece, is_flat in zip(pieces, self.verdict.is_flat, strict=True):
                     lead = (part.rows,) if is_flat else part.lead
                     outputs.append(piece.new_empty(*lead, *piece.shape[len(lead) :]))
             for index, output in enumerate(outputs):
                 output.view(part.rows, -1)[rows] = pieces[index].reshape(rows.stop - rows.start, -1)
             del leaves, pieces
+        self._result = result
         return outputs
 
     def backward(
@@ -94,7 +128,7 @@ class TiledCall:
             cut = zip(self._cut(tensors, rows), wanted, strict=False)
             given = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in cut]
             parts = [None if gradient is None else gradient[rows] for gradient in gradients]
-            found = self._differentiate(run, given, weights, parts)
+            found = self._differentiate(partial(self._run, run, given, rows), given, weights, parts)
             for index in (index for index, piece in enumerate(found) if piece is not None):
                 whole = tensors[index] if index < count and self.has_rows[index] else None
                 sums[index] = _add(sums[index], found[index], whole, rows, part.rows)
@@ -110,18 +144,19 @@ class TiledCall:
         with torch.enable_grad():  # Views, so that no path beyond this part is followed.
             given, weights = ([t.view_as(t) for t in each] for each in (tensors, self.part.trained))
         _, run = self.part.bound(weights)
-        return self._differentiate(run, given, weights, gradients, builds_graph)
+        call = partial(with_masks, partial(run, given[: self._count]), given[self._count :])
+        return self._differentiate(call, given, weights, gradients, builds_graph)
 
     def _differentiate(
         self,
-        run: Callable[..., Any],
+        run: Callable[[], Any],
         given: list[Tensor],
         weights: list[Tensor],
         gradients: Gradients,
         builds_graph: bool = False,
     ) -> list[Any]:
         with torch.enable_grad():
-            pairs = zip(tensors_in(self._run(run, given)), gradients, strict=True)
+            pairs = zip(tensors_in(run()), gradients, strict=True)
         reached = [(t, g.reshape(t.shape)) for t, g in pairs if g is not None and t.requires_grad]
         targets = [tensor for tensor in (*given, *weights) if tensor.requires_grad]
         found = iter(unpatched_grad(reached, targets, builds_graph) if reached else ())
@@ -156,7 +191,8 @@ class Tiles(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         outputs = _as_traced(partial(call.forward, tensors), list(given), call.flops, 0.0)
-        ctx.mark_non_differentiable(*(t for t in outputs if not t.is_floating_point()))
+        pairs = zip(outputs, call.verdict.has_gradient, strict=False)
+        ctx.mark_non_differentiable(*(output for output, has_one in pairs if not has_one))
         return tuple(outputs)
 
     @staticmethod

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from recomp_plugin.model.takeover import bypass_checkpointing
 from recomp_plugin.planning.cache import touch
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
+from recomp_plugin.planning.trace import Trace
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import is_plain
 from recomp_plugin.tiles.part import is_leaf
@@ -45,6 +47,14 @@ _AMPLE = 2000
 def allows_tiles(options: Options) -> bool:
     rules = options.rules
     return not options.exact and rules.can_drop_everything and not rules.has_segments
+
+
+def with_tiles(run: Callable[[Any], Trace]) -> tuple[Trace, bool]:
+    """``run`` is a dry run that takes a ``tiling``. Also returns whether inputs must be copied,
+    which shows as an error in backward."""
+    with suppress(ConfigError):
+        return run(partial(Tiling, copies_inputs=False)), False
+    return run(Tiling), True
 
 
 class LayerCall(NamedTuple):
@@ -81,6 +91,7 @@ class Need:
         self._misjudged: set[Hashable] = set()
         # The first layer call of the last traced step, with no data.
         self._example: LayerCall | None = None
+        self._knows_writes = False
 
     def are_needed(self, form: Hashable, call: LayerCall, room: float) -> bool:
         """For a step that no trace covers, or an evaluation. Its layers may add ``room`` bytes."""
@@ -99,6 +110,12 @@ class Need:
         tiled = self._added(call, tiles=True) if whole > room else math.inf
         known[:] = [*known[1 - _SHAPES :], _Estimate(shape, whole, tiled)]
         return tiled < whole
+
+    def prepare(self, call: LayerCall) -> None:
+        """A step is about to use tiles."""
+        if not self._knows_writes:
+            self._knows_writes = True
+            self._added(call, tiles=True)
 
     def note_example(self, call: LayerCall) -> None:
         def blank(item: Any) -> Any:
@@ -128,26 +145,33 @@ class Need:
     def _added(self, call: LayerCall, tiles: bool) -> float:
         """Each kind of layer is tried on the first one's arguments, which may not suit it."""
         kinds = {_kind(layer): layer for layer in reversed(self._layers)}
-        found = []
+        found, copies = [], False
         for layer in list(kinds.values())[-_KINDS:]:
             with suppress(ConfigError):
-                found.append(self._added_by(layer, call, tiles))
+                run = partial(self._trace, layer, call)
+                trace, needs_copies = with_tiles(run) if tiles else (run(None), False)
+                found.append(self._added_by(trace, call))
+                copies |= needs_copies
+        if tiles and call.trains and found and self.tiling is not None:
+            self.tiling.copies_inputs, self._knows_writes = copies, True
         multiple = self._others * call.trains + (_TILED if tiles else _WHOLE)
         return max(found, default=multiple * call.first.nbytes)
 
-    def _added_by(self, layer: nn.Module, call: LayerCall, tiles: bool) -> float:
-        trace = dry_run(
+    def _trace(self, layer: nn.Module, call: LayerCall, tiling: Any) -> Trace:
+        return dry_run(
             layer,
             [("", layer)],
             call.args,
             call.kwargs,
             _with_gradient,
             autocast=call.autocast,
-            guesses_routes=True,
+            is_estimate=True,
             device=IMAGINED_CUDA if call.device.is_asynchronous else CPU,
             replayable=self._options.vouched,
-            tiling=Tiling if tiles else None,
+            tiling=tiling,
         )
+
+    def _added_by(self, trace: Trace, call: LayerCall) -> float:
         planner = Planner(trace, self._options)
         lean = planner.learning(planner.costs, MemoryLimits())
         if (

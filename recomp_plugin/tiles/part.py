@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recomp_plugin._torch.modules import MEMBER_TABLES
+from recomp_plugin._torch.modules import MEMBER_TABLES, uncached_weights
 from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin._torch.tensors import has_own_dispatch, tree_flatten, tree_unflatten, version_of
 from recomp_plugin.errors import anchor_changed
@@ -114,7 +114,8 @@ class Part:
             args, kwargs = tree_unflatten(leaves, self._layout)
             is_on = self._autocast is not None
             # A cached cast of a weight would outlive the tile that it belongs to.
-            with torch.autocast(self.device.type, self._autocast, is_on, cache_enabled=False):
+            casts = torch.autocast(self.device.type, self._autocast, is_on, cache_enabled=False)
+            with casts, uncached_weights():
                 return forward(*args, **kwargs)
 
         return module, run

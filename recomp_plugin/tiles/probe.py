@@ -14,6 +14,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,19 @@ from recomp_plugin._torch.autograd import BackwardPass, function_of
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_fake_tensors, unrecorded
 from recomp_plugin._torch.tensors import tensors_in, tree_flatten
+from recomp_plugin.errors import ConfigError
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.storage import storage_of
-from recomp_plugin.tiles.dropout import Draw, Dropouts
+from recomp_plugin.tiles.dropout import Draw, Dropouts, with_masks
 from recomp_plugin.tiles.part import Part, contents
+from recomp_plugin.tiles.path import Departed, Path, watched
 from recomp_plugin.tiles.rowwise import RowCheck, Storages, Unsuited
+from recomp_plugin.tiles.shapes import blank
 
 # By the bytes of a result's elements: how far tiles may be from the whole, by relative norm.
 # Single precision may mean TF32.
 _TOLERANCES = {2: 5e-2, 4: 2e-3, 8: 1e-9}
+BRANCHES = "takes another path for some rows than for others"
 
 
 @dataclass
@@ -46,6 +51,12 @@ class Verdict:
     draws: list[Draw] = field(default_factory=list)
     # For each tensor that it returns, whether its rows come as one dimension.
     is_flat: list[bool] = field(default_factory=list)
+    # And whether it has a gradient.
+    has_gradient: list[bool] = field(default_factory=list)
+    # For each tensor that it is given, whether plain training saves it, and so forbids writing it.
+    is_saved: list[bool] = field(default_factory=list)
+    # What a tile does without gradients, and with them. None in a dry run.
+    paths: tuple[Path, Path] | None = None
 
 
 def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdict:
@@ -61,9 +72,12 @@ def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdi
                         large = _check(part, tensors, _primes(part, part.lead), kernels)
                     if large.constants - check.constants:
                         raise Unsuited("depends on the number of rows")
-                _confirm(part, tensors, few)
+                    check.operators |= large.operators
+                _confirm(part, tensors, few, verdict, check)
     except Unsuited as error:
         verdict.reason = str(error)
+    except Departed:
+        verdict.reason = BRANCHES
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Whatever the model's own code raises.
@@ -131,9 +145,14 @@ def _check(
             given[index] = tensor.contiguous()
         elif verdict is not None:
             given[index] = tensor.clone().requires_grad_()
+        else:
+            given[index] = blank(tensor.shape, tensor.dtype, tensor.device)
     trained = [weight.detach().requires_grad_() for weight in part.trained]
+    leaves = [tensor for tensor in (*given, *trained) if tensor.requires_grad]
+    for leaf in leaves:
+        leaf.register_hook(partial(_leaked, part.name))
     module, run = part.bound(trained)
-    check = RowCheck(lead, [*given, *trained], kernels, only_shapes=verdict is None)
+    check = RowCheck(lead, kernels, only_shapes=verdict is None)
 
     def drop(tensor: Tensor, p: float, inplace: bool) -> Tensor:
         is_in_order = verdict is None or tensor.is_contiguous()
@@ -143,15 +162,16 @@ def _check(
         return tensor if inplace else tensor.clone()
 
     def save(tensor: Tensor) -> None:
-        if check.has_rows(tensor) and tensor not in seen and (storage := storage_of(tensor)):
-            seen.add([tensor])
+        storage = storage_of(tensor)
+        if storage and tensor not in seen and tensor in check.made and check.has_rows(tensor):
             saved.append(storage.nbytes())
+        seen.add([tensor])
 
-    seen, saved = Storages(given), [0]
+    seen, saved = Storages(), [0]
     before, dropouts = contents(module), Dropouts(drop)
     try:
         check.start()
-        with torch.autograd.graph.saved_tensors_hooks(save, _never), dropouts:
+        with torch.autograd.graph.saved_tensors_hooks(save, partial(_leaked, part.name)), dropouts:
             result = run(given)
     except Exception:
         if not check.reason:
@@ -166,13 +186,13 @@ def _check(
     if dropouts.has_hooks:
         raise Unsuited("puts a hook on a tensor")
     outputs = tensors_in(result)
-    for node in BackwardPass(outputs, False, False).nodes():
-        if (function := function_of(node)) is not None:
-            check.has_foreign = True
-            if not kernels.has_function(function):
-                raise Unsuited(f"calls {function.__name__}, which is not known to be pure")
+    check.has_foreign |= _check_graph(outputs, leaves, kernels)
     if verdict is not None:
+        if len(check.made) > len(Storages(output for output in outputs if output in check.made)):
+            raise Unsuited("keeps a tensor that it does not return")
         verdict.is_flat = [_is_flat(output, lead) for output in outputs]
+        verdict.has_gradient = [output.requires_grad for output in outputs]
+        verdict.is_saved = [tensor in seen for tensor in given]
         if not outputs or any(
             t is not None and not isinstance(t, Tensor) for t in tree_flatten(result)[0]
         ):
@@ -186,8 +206,25 @@ def _check(
     return check
 
 
-def _never(_: Any) -> Tensor:
-    raise Unsuited("runs a backward of its own")
+def _check_graph(outputs: list[Tensor], leaves: list[Tensor], kernels: KnownKernels) -> bool:
+    """Return whether it has a custom function."""
+    own, found = set(map(id, leaves)), False
+    for node in BackwardPass(outputs, False, False).nodes():
+        if hasattr(node, "variable") and id(node.variable) not in own:
+            raise Unsuited("reaches a weight other than through its own attributes")
+        if (function := function_of(node)) is not None:
+            found = True
+            if not kernels.has_function(function):
+                raise Unsuited(f"calls {function.__name__}, which is not known to be pure")
+    return found
+
+
+def _leaked(name: str, _: Any) -> Tensor:
+    raise ConfigError(
+        f"'{name}' was tried on a few rows, to see whether it can run in tiles, and has left a "
+        "tensor of that trial in your loss. Have it return such a tensor or keep it in an "
+        "attribute of its own, or leave out exact=False."
+    )
 
 
 def _is_same(before: Any, after: Any) -> bool:
@@ -201,20 +238,32 @@ def _is_flat(output: Tensor, lead: list[int]) -> bool:
     return is_flat
 
 
-def _confirm(part: Part, tensors: Sequence[Tensor], lead: list[int]) -> None:
-    rows = math.prod(lead)
-    picks = torch.linspace(0, part.rows - 1, rows, dtype=torch.float64).long()
+def _confirm(
+    part: Part, tensors: Sequence[Tensor], lead: list[int], verdict: Verdict, check: RowCheck
+) -> None:
+    picks = torch.linspace(0, part.rows - 1, math.prod(lead), dtype=torch.float64).long()
     _, run = part.bound()
 
-    def results(picked: Tensor, shape: Sequence[int]) -> list[Tensor]:
-        with torch.no_grad(), Dropouts(lambda tensor, *_: tensor):
-            outputs = tensors_in(run(_sample(part, tensors, picked, shape)))
-        return [output.reshape(len(picked), -1) for output in outputs]
+    def results(picked: Tensor, shape: Sequence[int], trains: bool = False) -> tuple[Any, Path]:
+        given = _sample(part, tensors, picked, shape)
+        given = [
+            t.clone().requires_grad_() if trains and t.is_floating_point() else t for t in given
+        ]
+        shapes = ((*shape, *draw.shape) for draw in verdict.draws)
+        masks = [torch.ones(each, dtype=torch.bool, device=part.device) for each in shapes]
+        unsaved = torch.autograd.graph.saved_tensors_hooks(id, partial(_leaked, part.name))
+        with torch.set_grad_enabled(trains), unsaved:
+            result, path = watched(partial(with_masks, partial(run, given), masks), allowed)
+        return [output.reshape(len(picked), -1) for output in tensors_in(result)], path
 
-    ones = [1] * (len(lead) - 1)
-    tiles = [results(half, [*ones, len(half)]) for half in picks.tensor_split(2)]
-    for whole, *pieces in zip(results(picks, lead), *tiles, strict=True):
+    allowed = check.operators | {"mul", "mul_"}
+    # Every second row, so that no row keeps its neighbours.
+    halves, ones = (picks[::2], picks[1::2]), [1] * (len(lead) - 1)
+    (first, path), (second, _) = (results(half, [*ones, len(half)]) for half in halves)
+    verdict.paths = path, results(halves[0], [*ones, len(halves[0])], trains=True)[1]
+    for whole, *pieces in zip(results(picks, lead)[0], first, second, strict=True):
         tolerance = _TOLERANCES.get(whole.itemsize, 0.0) * whole.is_floating_point()
-        wanted, got = whole.double(), torch.cat(pieces).double()
+        wide = torch.promote_types(whole.dtype, torch.float32)
+        wanted, got = torch.cat([whole[::2], whole[1::2]]).to(wide), torch.cat(pieces).to(wide)
         if (wanted - got).norm() > tolerance * wanted.norm():
             raise Unsuited("gives other values for a row when it comes with other rows")

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from recomp_plugin._torch.compiler import never_compile
-from recomp_plugin._torch.fake import NEEDS_DATA
 from recomp_plugin._torch.modes import Mode
 from recomp_plugin._torch.operators import schema_of
-from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in, tree_map_only
+from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tape.operators import Operator, is_pointwise, operator
 from recomp_plugin.tape.storage import address_of, geometry_of, storage_of
+from recomp_plugin.tiles.path import constants_of
+from recomp_plugin.tiles.shapes import on_shapes
 
 
 def _names(text: str) -> frozenset[str]:
@@ -68,6 +69,9 @@ class Storages:
     def add(self, tensors: Iterable[Tensor]) -> None:
         self._storages.update(s for s in map(storage_of, tensors) if s is not None)
 
+    def __len__(self) -> int:
+        return len(self._storages)
+
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._storages
 
@@ -75,13 +79,11 @@ class Storages:
 class RowCheck(Mode):
     """With ``only_shapes``, floats are neither worked out nor stored, so any size can be tried."""
 
-    def __init__(
-        self, lead: Sequence[int], known: list[Tensor], kernels: KnownKernels, only_shapes: bool
-    ) -> None:
-        """``known`` are the tensors whose gradients would be returned."""
+    def __init__(self, lead: Sequence[int], kernels: KnownKernels, only_shapes: bool) -> None:
         self._primes, self._rows = [size for size in lead if size > 1], math.prod(lead)
         self._kernels, self._only_shapes = kernels, only_shapes
-        self._known, self._made, self._numbers = Storages(known), Storages(), Storages()
+        # What it has made; and of that, row numbers, and what has been counted over the rows.
+        self.made, self._numbers, self._counts = Storages(), Storages(), Storages()
         # Views of some of the rows, and what made each. Code may measure one, but not read it.
         self._cuts: dict[Hashable, str] = {}
         # Set even if the code catches the exception.
@@ -89,6 +91,7 @@ class RowCheck(Mode):
         self.flops, self.routes, self.has_foreign = 0.0, False, False
         # Each pointwise operator with its numbers, which must not change with the row count.
         self.constants: set[Hashable] = set()
+        self.operators: set[str] = set()
 
     def has_rows(self, tensor: Tensor) -> bool:
         return any(map(self._counts_rows, tensor.shape))
@@ -117,10 +120,12 @@ class RowCheck(Mode):
             views = func(*args, **kwargs)
             self._cuts.update(dict.fromkeys(map(_place, tensors_in(views)), op.name))
             return views
-        result = _shapes(op, args, kwargs) if self._only_shapes else func(*args, **kwargs)
+        result = on_shapes(op, args, kwargs) if self._only_shapes else func(*args, **kwargs)
         outputs = tensors_in(result)
         if not (op.is_view or op.writes):
-            self._made.add(outputs)
+            self.made.add(outputs)
+        self.operators.add(op.name)
+        self._follow_counts(op, inputs, outputs, reads_rows)
         if reads_rows or any(map(self.has_rows, outputs)):
             self._check_results(op, inputs, outputs, reads_rows)
             self._follow_numbers(op, args, kwargs, inputs, outputs)
@@ -138,20 +143,20 @@ class RowCheck(Mode):
             raise self.refuse("mixes rows in a batch norm")
         if op.draws(args) and not op.multiplies:
             raise self.refuse(f"draws random numbers in {op.name}")
-        if any(tensor not in self._made for tensor in op.written(args, kwargs)):
+        if any(tensor not in self.made for tensor in op.written(args, kwargs)):
             raise self.refuse("writes to its input or to a buffer")
-        for tensor in inputs:
-            if tensor.requires_grad and tensor not in self._made and tensor not in self._known:
-                raise self.refuse("trains a tensor that is neither its own nor an argument")
 
     def _is_rowwise(self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
         if op.base in _ALONG:
             is_across = any(self._counts_rows(inputs[0].shape[d]) for d in _dims(op, args, kwargs))
             counts = op.base in _COUNTING and not inputs[0].is_floating_point()
             return not is_across or counts or (op.base == "slice" and _is_whole(*args[2:]))
+        if op.base in _ADDRESSING:  # An index from the data could name any row, or one twice.
+            indices = (i for dim, i in _indices(op, args) if self._counts_rows(args[0].shape[dim]))
+            return all(index.dtype is torch.bool or index in self._numbers for index in indices)
         if op.base in _BY_SHAPE or (op.is_pure and op.multiplies):
             return True
-        self.constants.update((op.base, item) for item in args if isinstance(item, float | int))
+        self.constants.update(constants_of(op, args))
         return is_pointwise(op.base)
 
     def _check_results(
@@ -166,6 +171,20 @@ class RowCheck(Mode):
             if is_squared or (size % self._rows and not counts):
                 raise self.refuse(f"mixes rows in {op.name}")
 
+    def _follow_counts(
+        self, op: Operator, inputs: list[Tensor], outputs: list[Tensor], reads_rows: bool
+    ) -> None:
+        """They may say which experts run, and on how many rows, and nothing else."""
+        has_counts = any(tensor in self._counts for tensor in inputs)
+        if op.is_view or op.base.startswith("new_") or op.base == "_grouped_mm":
+            return
+        if reads_rows and has_counts and op.base != "eq":
+            raise self.refuse(f"mixes rows in {op.name}")
+        if reads_rows or (
+            has_counts and not (op.base == "index" and inputs[0] not in self._counts)
+        ):
+            self._counts.add(t for t in outputs if t.numel() and not self.has_rows(t))
+
     def _follow_numbers(
         self, op: Operator, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
@@ -173,8 +192,10 @@ class RowCheck(Mode):
         if op.base in ("arange", "linspace"):
             is_plain = op.base == "arange" and tuple(args[:-1]) in ((), (0,))
             is_plain |= op.base == "arange" and tuple(args[::2]) == (0, 1)
-            if not is_plain or outputs[0].is_floating_point():
+            if not is_plain or outputs[0].is_floating_point() or len(outputs[0]) % self._rows:
                 raise self.refuse(_POSITION)
+            self._numbers.add(outputs)
+        elif op.base == "nonzero":
             self._numbers.add(outputs)
         elif op.base == "sort":
             if any(self._counts_rows(inputs[0].shape[dim]) for dim in _dims(op, args, kwargs)):
@@ -183,10 +204,22 @@ class RowCheck(Mode):
             addresses = op.base in _ADDRESSING
             makes_floats = not addresses and any(t.is_floating_point() for t in outputs)
             reads_table = addresses and not self.has_rows(inputs[0])
-            if op.base not in _ON_NUMBERS or makes_floats or reads_table:
+            # Each row has one number for each expert that it is sent to.
+            is_division = op.base in ("div", "floor_divide")
+            joins_rows = is_division and int(args[1]) * self._rows != inputs[0].numel()
+            if op.base not in _ON_NUMBERS or makes_floats or reads_table or joins_rows:
                 raise self.refuse(_POSITION)
             if given[0] or (op.writes and given[-1] and not outputs[0].is_floating_point()):
                 self._numbers.add(outputs)
+
+
+def _indices(op: Operator, args: Any) -> list[tuple[int, Tensor]]:
+    """Each index with the dimension of the first argument that it addresses."""
+    if op.base in ("index", "index_put"):
+        return [(dim, index) for dim, index in enumerate(args[1]) if index is not None]
+    if op.base == "nonzero":
+        return []
+    return [(0, args[1])] if op.base == "embedding" else [(args[1], args[2])]
 
 
 def _place(tensor: Tensor) -> Hashable:
@@ -204,35 +237,3 @@ def _dims(op: Operator, args: Any, kwargs: Any) -> Sequence[int]:
 
 def _is_whole(start: int | None = None, end: int | None = None, step: int = 1) -> bool:
     return not start and step == 1 and (end is None or end >= 1 << 62)
-
-
-def _shapes(op: Operator, args: Any, kwargs: Any) -> Any:
-    """Integers, which route, are real. A float result is one zero, spread to its shape."""
-    inputs = tensors_in((args, kwargs))
-    if op.is_view or (op.in_place and not args[0].is_floating_point()):
-        return op.func(*args, **kwargs)
-    if op.in_place:
-        return args[0]
-    device = kwargs.get("device") or (inputs[0].device if inputs else "cpu")
-    if op.base == "index":  # Torch's rule cannot take a mask without its values.
-        spelt = [[i] if i is None or i.dtype is not torch.bool else i.nonzero().T for i in args[1]]
-        args = args[0], [index for indices in spelt for index in indices]
-    given, options = tree_map_only(
-        Tensor, lambda t: torch.empty_like(t, device="meta"), (args, kwargs)
-    )
-    if op.base == "_grouped_mm":  # Torch's rule for it knows bf16 alone.
-        like = given[0].new_empty(len(args[0]), args[1].shape[-1])
-    else:
-        try:
-            like = op.func(*given, **options | ({"device": "meta"} if "device" in kwargs else {}))
-        except (NotImplementedError, RuntimeError, *NEEDS_DATA):
-            return op.func(*args, **kwargs)
-    kinds = {tensor.dtype for tensor in tensors_in(like)}
-    from_floats = any(tensor.is_floating_point() for tensor in inputs)
-    if not all(kind.is_floating_point or (kind is torch.bool and from_floats) for kind in kinds):
-        return op.func(*args, **kwargs)
-    if op.base == "histc" or (inputs and not from_floats):
-        return op.func(*args, **kwargs)
-    return tree_map_only(
-        Tensor, lambda t: torch.zeros((), dtype=t.dtype, device=device).expand(t.shape), like
-    )

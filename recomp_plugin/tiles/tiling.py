@@ -28,7 +28,8 @@ from recomp_plugin.planning.trace import Trace
 from recomp_plugin.tape.known_kernels import KnownKernels
 from recomp_plugin.tiles.function import TiledCall
 from recomp_plugin.tiles.part import Part, bare
-from recomp_plugin.tiles.probe import Verdict, probe
+from recomp_plugin.tiles.path import Departed
+from recomp_plugin.tiles.probe import BRANCHES, Verdict, probe
 
 LEAST_ROWS = 2 * TILES
 _MOST_VERDICTS = 512
@@ -39,8 +40,11 @@ _GATHERED = "is gathered by ZeRO-3 in pieces. Name an MLP's class under leaf_mod
 
 
 class Tiling:
-    def __init__(self, model: nn.Module, layers: Named, kernels: KnownKernels) -> None:
-        self._kernels = kernels
+    def __init__(
+        self, model: nn.Module, layers: Named, kernels: KnownKernels, copies_inputs: bool = True
+    ) -> None:
+        """``copies_inputs`` that plain training would not save, since a layer may write to them."""
+        self._kernels, self.copies_inputs = kernels, copies_inputs
         self._names = {module: name for name, module in model.named_modules()}
         self._names.update((module, name) for name, module in layers)
         inside = {module for _, layer in layers for module in layer.modules()}
@@ -104,17 +108,32 @@ class Tiling:
         if not is_own or torch.compiler.is_compiling() or self._is_checkpointed():
             return forward(*args, **kwargs)
         name = self._names.get(module) or type(module).__name__
-        found = Part.of(name, module, bare(forward), args, kwargs)
-        if found is not None and found[0].rows >= LEAST_ROWS:
+        # If the tiles take another path, a setting may have changed, so the part is tried again.
+        for is_again in (False, True):
+            found = Part.of(name, module, bare(forward), args, kwargs)
+            if found is None or found[0].rows < LEAST_ROWS:
+                break
+            part, tensors = found
             try:
                 self._in_part = True
-                if (verdict := self._judge(module, *found)) is not None:
-                    self._tiled[name] = found[0].rows
-                    found[0].freeze()
-                    return TiledCall(found[0], verdict)(found[1])
+                if (verdict := self._judge(module, part, tensors, is_again)) is None:
+                    break
+                return self._run(part, tensors, verdict)
+            except Departed:
+                if is_again:
+                    self._verdicts[part.form].reason = self._whole[name] = BRANCHES
             finally:
                 self._in_part = False
         return forward(*args, **kwargs)
+
+    def _run(self, part: Part, tensors: list[Tensor], verdict: Verdict) -> Any:
+        if self.copies_inputs and torch.is_grad_enabled():
+            pairs = zip(tensors, verdict.is_saved, strict=True)
+            tensors = [tensor if is_saved else tensor.clone() for tensor, is_saved in pairs]
+        part.freeze()
+        result = TiledCall(part, verdict)(tensors)
+        self._tiled[part.name] = part.rows
+        return result
 
     def _is_checkpointed(self) -> bool:
         """By the model, whose second run would not have tiles."""
@@ -122,16 +141,18 @@ class Tiling:
         is_other = hooks is not None and (self._hooks is None or hooks[0] is not self._hooks[0])
         return is_other and getattr(hooks[0], "__module__", "") == checkpoint.__module__
 
-    def _judge(self, module: nn.Module, part: Part, tensors: list[Tensor]) -> Verdict | None:
+    def _judge(
+        self, module: nn.Module, part: Part, tensors: list[Tensor], afresh: bool
+    ) -> Verdict | None:
         """None if it runs whole."""
         inner = list(module.modules())[1:]
         if any(map(has_hooks, inner)):
             is_zero = any(map(is_partitioned, module.parameters()))
             self._whole[part.name] = _GATHERED if is_zero else _HOOKED
             return None
-        if compiler.compiled_among([module, *inner]) or any(map(_is_opaque, inner)):
+        if compiler.compiled_among([module, *inner]) or any(map(_is_opaque, (module, *inner))):
             return None
-        verdict = self._verdicts.get(part.form)
+        verdict = None if afresh else self._verdicts.get(part.form)
         is_outgrown = verdict is not None and part.rows > _GROWTH * verdict.rows
         if verdict is None or (is_outgrown and self._is_traced and not verdict.reason):
             self._verdicts[part.form] = probe(part, tensors, self._kernels)

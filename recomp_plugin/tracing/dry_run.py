@@ -21,7 +21,7 @@ from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, unpatched_backward
 from recomp_plugin._torch.fake import LOGGER, NEEDS_DATA
 from recomp_plugin._torch.listeners import current
-from recomp_plugin._torch.modules import Named
+from recomp_plugin._torch.modules import Named, uncached_weights
 from recomp_plugin._torch.tensors import tensors_in
 from recomp_plugin.devices import CPU, Device
 from recomp_plugin.errors import ConfigError
@@ -81,7 +81,7 @@ def dry_run(
     *,
     autocast: torch.dtype | None = None,
     keep_values: bool = True,
-    guesses_routes: bool = False,
+    is_estimate: bool = False,
     loss: LossWatch | None = None,
     device: Device = CPU,
     replayable: Sequence[str | type] = (),
@@ -94,7 +94,7 @@ def dry_run(
     """
 
     def run() -> Trace:
-        mode = ShapeMode(keep_values, guesses_routes)
+        mode = ShapeMode(keep_values, is_estimate)
         twin = Twin(model, mode.stand_in)
         tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
         step = _DryStep(twin(model), tape, loss)
@@ -113,7 +113,7 @@ def dry_run(
         return trace
 
     # A new thread has none of the caller's modes, hooks, profiler or compiler.
-    with _undisturbed(), ThreadPoolExecutor(1) as thread:
+    with _undisturbed(), uncached_weights(), ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(run).result()
         except NEEDS_DATA as error:

@@ -34,11 +34,14 @@ class ShapeMode(FakeMode):
     must build it when it cannot look, and that would overstate every layer.
     """
 
-    def __init__(self, keep_values: bool = True, guesses_routes: bool = False) -> None:
-        """With ``guesses_routes``, a router spreads the rows evenly over its choices."""
+    def __init__(self, keep_values: bool = True, is_estimate: bool = False) -> None:
+        """One that ``is_estimate`` has not been asked for by the user. Its routers spread the rows
+        evenly, and it stops before a foreign kernel."""
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._keep_values = keep_values
-        self._guesses_routes, self._decomposing = guesses_routes, False
+        self._guesses_routes, self._decomposing = is_estimate, False
+        if is_estimate:
+            self.refuse_addresses()
         self._results: dict[Hashable, Any] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:

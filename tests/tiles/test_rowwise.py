@@ -1,5 +1,6 @@
 """Parts that look row-wise and are not: each runs whole, and the plan says why."""
 
+import ctypes
 import math
 import random
 
@@ -69,6 +70,30 @@ class Normalised(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: gradient / gradient.norm())
 
 
+def by_address(_, h):
+    """As a foreign kernel writes, with no custom function around it."""
+    out = torch.empty_like(h)
+    ctypes.memset(out.data_ptr(), 0, out.nbytes)
+    return h + out
+
+
+def pooled(_, h):
+    """Over the rows of one kind."""
+    flat = h.flatten(0, -2)
+    kinds = flat[:, :2].argmax(-1)
+    return h + 1e-4 * torch.zeros_like(flat).index_add(0, kinds, flat)[kinds].view_as(h)
+
+
+def dropped_for_some(_, h):
+    return F.dropout(h, 0.5) if (h > 1.6).any() else h
+
+
+def kept(_, h):
+    KEPT["term"] = h.square()
+    return h
+
+
+KEPT = {}
 OUTSIDE = torch.ones(128, requires_grad=True)
 MIXES, POSITION = "mixes rows", "position"
 TWISTS = {
@@ -99,7 +124,12 @@ TWISTS = {
     "attribute": (counted, "attributes"),
     "tensor hook": (hooked, "hook"),
     "custom backward": (lambda _, h: Normalised.apply(h), "Normalised"),
-    "weight from outside": (lambda _, h: h * OUTSIDE, "neither its own"),
+    "pool by an index": (pooled, MIXES),
+    "count behind a zero gate": (lambda part, h: h + part.gate * h / (h > 0).sum(), MIXES),
+    "branch on the data": (dropped_for_some, "another path"),
+    "kernel by address": (by_address, "does not run"),
+    "tensor kept outside": (kept, "keeps a tensor"),
+    "weight from outside": (lambda _, h: h * OUTSIDE, "reaches a weight"),
 }
 
 

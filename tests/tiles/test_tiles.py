@@ -2,6 +2,8 @@
 
 import copy
 import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.memory import allocator_peak
-from recomp_plugin import BudgetError, RecomputeWarning, plan_model
+from recomp_plugin import BudgetError, RebuildError, RecomputeWarning, plan_model
 
 QUICK = "llama", "grouped experts", "bert", "by hand"
 NAMES = [*QUICK, *slow(*(name for name in FAMILIES if name not in QUICK))]
@@ -270,3 +272,59 @@ def test_an_evaluation_gets_them_only_if_it_needs_them(context):
     assert values == pytest.approx(values[:1] * 3, rel=1e-6)
     with attach(model, activation_budget=int(1.2 * plain), exact=False):
         assert allocator_peak(evaluate) >= 0.9 * plain
+
+
+def test_a_weight_that_a_closure_reaches_keeps_its_gradient():
+    model, loss = by_hand()
+    for linear in (block.mlp[1] for block in model[1]):
+        linear.forward = partial(nn.Linear.forward, linear)
+    plain = Measured(model, loss)
+    with tiled(model):
+        assert_close(Measured(model, loss), plain)
+
+
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.mlp = config, nn.Sequential(*wide(256))
+
+    def forward(self, x):
+        return nn.functional.dropout(self.config.scale * self.mlp(x), self.config.p)
+
+
+def test_settings_that_change_between_steps_are_followed(engine):
+    config = SimpleNamespace()
+    model, loss = by_hand(lambda: Configured(config))
+
+    def steps():
+        for config.scale, config.p in ((1.5, 0.0), (1.5, 0.3), (2.5, 0.3), (2.5, 0.6)):
+            yield Measured(model, loss)
+
+    plain = list(steps())
+    with tiled(model) as handle:
+        for step, wanted in zip(steps(), plain, strict=True):
+            assert_close(step, wanted)
+        value, config.scale = loss(), 4.0
+        with pytest.raises(RebuildError, match="a setting that it reads has changed"):
+            value.backward()
+    assert "1.0.mlp" in handle.plan.tiles
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Dropout(0.1), *wide(256))
+
+    def forward(self, x):
+        x = x.flip(1)
+        x += self.mlp(x)
+        return x
+
+
+def test_an_input_that_plain_training_does_not_save_may_be_overwritten(engine):
+    model, loss = by_hand(InPlace)
+    plain, least = Measured(model, loss), refusal(model, loss, exact=False).minimum_bytes
+    with attach(model, activation_budget=least, exact=False) as handle:
+        for _ in range(2):
+            assert_close(Measured(model, loss), plain)
+    assert "1.0.mlp.mlp" in handle.plan.tiles
