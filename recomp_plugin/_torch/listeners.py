@@ -35,6 +35,8 @@ class LayerListener(Protocol):
 
     def pause_hooks(self, paused: bool) -> None: ...
 
+    def unobserved(self, run: Callable[[], Any]) -> None: ...
+
 
 class TapeListener(Protocol):
     """A tape with recipes to guard."""

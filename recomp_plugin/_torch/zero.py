@@ -43,6 +43,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+_BOOKKEEPING = frozenset(
+    ("ds_id", "ds_grads_remaining", "applied_pre_backward_ref_cnt", "pre_bwd_fn", "post_bwd_fn")
+) | {"ds_recompute_parameters", "ds_model_granularity", "_original_parameters"}
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether ZeRO-3 keeps such an attribute on each module, for its own hooks."""
+    return attribute in _BOOKKEEPING
+
+
 def is_imported() -> bool:
     return "deepspeed" in sys.modules
 

@@ -44,6 +44,9 @@ class Budget:
         # By how much that has risen since the last step. Like any surprise, it is refused only if
         # the next step finds the same.
         self.other_growth = 0
+        # What it was in the first step that was accepted, and whether the last was over budget.
+        self._other_at_first: int | None = None
+        self._was_over = False
         # Of that, what the step itself has made before the model's forward.
         self._held = 0
         # What an optimizer's step was measured to take, and whether steps have been held to that.
@@ -77,6 +80,8 @@ class Budget:
         """``other`` bytes are allocated beside static state, and the step has made ``held``."""
         before, self.other_allocated_bytes = self.other_allocated_bytes, _round_up(other, statics)
         grown = (self.other_allocated_bytes - before) * (self._peak > 0)
+        if self._peak and self._other_at_first is None:
+            self._other_at_first = before
         self.other_growth = grown * (grown > _LEAST_CHANGE * self.sizes.get(MEMORY, math.inf))
         self._held = held and _round_up(held, statics)
         if time.perf_counter() >= self._next_reading:
@@ -116,6 +121,7 @@ class Budget:
     def overrun(self, peak: Peak) -> tuple[str, int, int] | None:
         """The first limit that ``peak`` exceeds, the peak as that counts it, and its size."""
         self._peak = max(self._peak, peak.total)
+        self._was_over = peak.total > self.sizes.get(MEMORY, math.inf)
         for option, size in self.sizes.items():
             if (measured := self._as_counted(peak)[option]) > size:
                 return option, measured, size
@@ -188,6 +194,14 @@ class Budget:
         )
         return {MEMORY: total, ACTIVATION: prediction.profile.activation_peak + self._held}
 
+    def _leeway(self, planned: Prediction) -> int:
+        """The caller's tensors come and go, and no minimum can foresee them. So while steps are
+        measured to fit, those are no reason to refuse one."""
+        if self._other_at_first is None or self._was_over:
+            return 0
+        leftovers = min(planned.limits.leftover_bytes, _LEAST_CHANGE * self.sizes.get(MEMORY, 0))
+        return max(0, self.other_allocated_bytes - self._other_at_first) + int(leftovers)
+
     def check_step(
         self,
         planned: Prediction,
@@ -204,6 +218,8 @@ class Budget:
         if not self.sizes or self.other_growth:
             return None
         steps = [self._needs(d, statics) for d in (ran, planned) if d is not None]
+        for needs in steps:
+            needs[MEMORY] -= self._leeway(planned)
         steps += [] if measured is None else [self._as_counted(measured)]
         failed = [o for o, limit in self.sizes.items() if any(needs[o] > limit for needs in steps)]
         if ran is None and not failed:

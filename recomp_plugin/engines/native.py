@@ -189,6 +189,9 @@ class _NativeLayer(ForeignCodeGuard):
     def is_in_known_kernel(self) -> bool:
         return bool(self.recorder.is_in_known_kernel())
 
+    def unobserved(self, run: Callable[[], Any]) -> None:
+        self.extension.unobserved(run)
+
     @never_compile
     def expose(self, memory: Tensor | UntypedStorage) -> None:
         self.extension.unobserved(partial(super().expose, memory))

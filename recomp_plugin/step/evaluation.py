@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_fake_tensors, why_not_record
@@ -24,6 +24,7 @@ from recomp_plugin.budget.guard import Guard
 from recomp_plugin.config import Options
 from recomp_plugin.devices.meter import Meter
 from recomp_plugin.loss_head.evaluation import EvaluationHead, PlainHead
+from recomp_plugin.loss_head.teacher import TeacherWatch
 from recomp_plugin.model.wrapper import Wrapper
 from recomp_plugin.tiles.need import LayerCall, Need
 from recomp_plugin.tracing.signature import signature_of
@@ -46,6 +47,7 @@ class Evaluation(threading.local):
         self.room: Callable[[], float] = lambda: math.inf
         self._depth = self._blocks = 0
         self._is_open = self._is_left_alone = self._in_layer = self._has_layers = False
+        self._teacher, self._has_teacher = TeacherWatch(), False
         # What was allocated when it began.
         self._start: int | None = None
 
@@ -54,10 +56,22 @@ class Evaluation(threading.local):
         blocks = self._blocks
         try:
             self._blocks = blocks + 1
+            if not blocks:
+                self.expect_teacher()
             return step(*args, **kwargs)
         finally:
             self._blocks = blocks
             self.end()
+
+    def expect_teacher(self) -> None:
+        """A block begins, in which a model that is not attached may make its logits first."""
+        self._teacher.listen(self._width * self._options.rules.recomputes, self._join_teacher)
+
+    def _join_teacher(self, hidden: Tensor) -> None:
+        self._begin({})
+        if self.head is not None and self._is_open:
+            self._has_teacher = True
+            self.head.leave_layer()
 
     @property
     def is_in_block(self) -> bool:
@@ -70,7 +84,9 @@ class Evaluation(threading.local):
             return wrapper.original(*args, **kwargs)
         try:
             self._depth = depth + 1
-            if not depth and not (wrapper.is_layer and self._is_open):
+            self._teacher.stop()
+            goes_on, self._has_teacher = wrapper.is_layer or self._has_teacher, False
+            if not depth and not (goes_on and self._is_open):
                 self._begin(kwargs)
             if wrapper.is_layer and not self._is_left_alone:
                 return self._run_layer(wrapper, args, kwargs)
@@ -130,7 +146,8 @@ class Evaluation(threading.local):
         """The forward is over, and so is any block around it."""
         if self._depth or self._blocks:
             return
-        head, self._is_open, self._start = self.head, False, None
+        self._teacher.stop()
+        head, self._is_open, self._has_teacher, self._start = self.head, False, False, None
         if head is not None:
             head.end_forward()
             if head.head is None or not head.head.projections:
@@ -140,6 +157,7 @@ class Evaluation(threading.local):
 
     def make_way(self) -> None:
         """Call before anything else needs the memory of its logits, or changes the weights."""
+        self._teacher.stop()
         head, self.head, self._is_open = self.head, None, False
         self._start = self._guard.before_update = None
         if head is not None:

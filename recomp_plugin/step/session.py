@@ -123,6 +123,8 @@ class Session:
                 self._controller.guard.begin_block()
             if self._scope_trains and not depth and self._controller.options.rules.recomputes:
                 self._teacher.listen(self._controller.vocabulary, self._join_for_teacher)
+            elif not (depth or torch.is_grad_enabled()) and self._wrappers:
+                self.evaluation.expect_teacher()
             yield
         except BaseException as error:
             self._abandon_scope(depth, error)
@@ -132,7 +134,7 @@ class Session:
             if not depth:
                 self._teacher.stop()
                 self._controller.guard.end_block()
-            if not depth and self.evaluation.head is not None:
+            if not depth and (self.evaluation.head is not None or not torch.is_grad_enabled()):
                 self.evaluation.end()
             if not depth and self._step is not None:
                 self._step.end_forward()

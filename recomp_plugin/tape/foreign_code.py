@@ -59,6 +59,11 @@ class ForeignCodeGuard:
     def pause_hooks(self, paused: bool) -> None:
         self.hooks.pause(paused)
 
+    def unobserved(self, run: Callable[[], Any]) -> None:
+        """Run work of this package's own, which touches nothing that the layer has made."""
+        with unrecorded():
+            run()
+
     def knows(self, function: Any) -> bool:
         is_known = self.tape.hazards.kernels.has_function(function)
         if is_known:  # Its saves must go through the hooks.

@@ -1,7 +1,8 @@
 """Run a part forward and backward a tile at a time, keeping only its inputs.
 
 To the engines, forward is one pure operator, whose result can be dropped like any other.
-Invariant: autograd gets each weight's gradient once, summed over the tiles in single precision.
+Invariant: autograd gets each weight's gradient once and in plain training's order, summed over the
+tiles in single precision.
 """
 
 from __future__ import annotations
@@ -50,7 +51,12 @@ class TiledCall:
         with no_dispatch_modes():
             state = None if generator is None else generator.get_state()
         masks = [draw.mask(part.lead, part.device) for draw in draws]
-        outputs = iter(Tiles.apply(self, *tensors, *masks, *part.trained))
+        # ZeRO fills its buckets as gradients arrive, so a rank with tiles must keep plain
+        # training's order. Backward comes to these views from the last to the first.
+        weights = list(part.trained)
+        for index in reversed(self.verdict.order):
+            weights[index] = weights[index].view_as(weights[index])
+        outputs = iter(Tiles.apply(self, *tensors, *masks, *weights))
         if self._result is None:
             with no_dispatch_modes():
                 if generator is not None and state is not None:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from recomp_plugin._torch.modules import MEMBER_TABLES, uncached_weights
 from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin._torch.tensors import has_own_dispatch, tree_flatten, tree_unflatten, version_of
+from recomp_plugin._torch.zero import is_bookkeeping
 from recomp_plugin.errors import anchor_changed
 from recomp_plugin.tape.storage import is_plain
 
@@ -142,6 +143,8 @@ def bare(item: Any) -> Any:
 
 def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, value in vars(module).items():
+        if is_bookkeeping(name):
+            continue
         if not hasattr(type(value), "stands_in"):
             yield name, value
         elif name != "forward" or value.was_own:

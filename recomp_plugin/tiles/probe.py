@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.autograd import BackwardPass, function_of
+from recomp_plugin._torch.autograd import BackwardPass, function_of, number_of
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modes import under_fake_tensors, unrecorded
 from recomp_plugin._torch.tensors import tensors_in, tree_flatten
@@ -55,12 +55,25 @@ class Verdict:
     has_gradient: list[bool] = field(default_factory=list)
     # For each tensor that it is given, whether plain training saves it, and so forbids writing it.
     is_saved: list[bool] = field(default_factory=list)
+    # The indices of its trained weights, in the order in which their gradients arrive.
+    order: list[int] = field(default_factory=list)
     # What a tile does without gradients, and with them. None in a dry run.
     paths: tuple[Path, Path] | None = None
 
 
 def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdict:
     verdict = Verdict(rows=part.rows)
+    run = partial(_fill_in, verdict, part, tensors, kernels)
+    if current.layer is None:
+        run()
+    else:
+        current.layer.unobserved(run)
+    return verdict
+
+
+def _fill_in(
+    verdict: Verdict, part: Part, tensors: Sequence[Tensor], kernels: KnownKernels
+) -> None:
     try:
         with _unseen():
             few = _primes(part, [2] * len(part.lead))
@@ -82,7 +95,6 @@ def probe(part: Part, tensors: Sequence[Tensor], kernels: KnownKernels) -> Verdi
         raise
     except Exception:  # Whatever the model's own code raises.
         verdict.reason = "does not run on another number of rows"
-    return verdict
 
 
 @contextmanager
@@ -192,6 +204,7 @@ def _check(
             raise Unsuited("keeps a tensor that it does not return")
         verdict.is_flat = [_is_flat(output, lead) for output in outputs]
         verdict.has_gradient = [output.requires_grad for output in outputs]
+        verdict.order = _arrivals(outputs, trained)
         verdict.is_saved = [tensor in seen for tensor in given]
         if not outputs or any(
             t is not None and not isinstance(t, Tensor) for t in tree_flatten(result)[0]
@@ -217,6 +230,17 @@ def _check_graph(outputs: list[Tensor], leaves: list[Tensor], kernels: KnownKern
             if not kernels.has_function(function):
                 raise Unsuited(f"calls {function.__name__}, which is not known to be pure")
     return found
+
+
+def _arrivals(outputs: list[Tensor], weights: list[Tensor]) -> list[int]:
+    """Nodes run from the newest back, and a gradient arrives when the last that gives one has."""
+    times: dict[int, tuple[int, int]] = {}
+    for node in BackwardPass(outputs, False, False).nodes():
+        for edge, (child, _) in enumerate(node.next_functions):
+            if (weight := getattr(child, "variable", None)) is not None:
+                time = -number_of(node), edge
+                times[id(weight)] = max(time, times.get(id(weight), time))
+    return sorted(range(len(weights)), key=lambda index: times.get(id(weights[index]), (0, 0)))
 
 
 def _leaked(name: str, _: Any) -> Tensor:

@@ -328,3 +328,16 @@ def test_an_input_that_plain_training_does_not_save_may_be_overwritten(engine):
         for _ in range(2):
             assert_close(Measured(model, loss), plain)
     assert "1.0.mlp.mlp" in handle.plan.tiles
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gradients_arrive_in_plain_trainings_order(name):
+    model, own = family(name)
+    loss, order = torch.autocast("cpu", enabled="lora" in name)(own), []
+    for path, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda _, path=path: order.append(path))
+    loss().backward()
+    with tiled(model) as handle:
+        loss().backward()
+    assert handle.plan.tiles and order[: len(order) // 2] == order[len(order) // 2 :]
