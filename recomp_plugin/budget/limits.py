@@ -270,7 +270,10 @@ class Budget:
         floor, trace = self._floors[option], leanest.planner.trace
         self.minimums[option] = max(self.minimums[option], self._padded(floor))
         # In a fresh run the other tensors may be rounded up once more.
-        grain = _grain(self.other_allocated_bytes, statics) * (option == MEMORY)
+        grain = _grain(self.other_allocated_bytes, statics)
+        if statics.communication:  # Strategies make small tensors after the first update.
+            grain += math.ceil(2 * MemoryLimits.margin * self.minimums[option])
+        grain *= option == MEMORY
         return refuse_step(
             option,
             self.sizes[option],

@@ -15,7 +15,7 @@ from recomp_plugin._torch.tensors import Deferred, tensors_in, tree_map_only
 from recomp_plugin.loss_head.cell import Cell, begin_pass
 from recomp_plugin.loss_head.head import Head
 from recomp_plugin.loss_head.projection import Projection
-from recomp_plugin.loss_head.rows import Given, Map, Node, PerRow, Runs, View
+from recomp_plugin.loss_head.rows import Given, Lent, Map, Node, PerRow, Runs, View
 from recomp_plugin.loss_head.trials import passes_trial
 from recomp_plugin.planning.placement import DEFERRED, HELD_SOFTMAX
 from recomp_plugin.tape.operators import Operator
@@ -95,6 +95,9 @@ def as_rows(call: Call, tensor: Tensor, shape: torch.Size) -> View | None:
     if current_pass() != -1:  # It is read within this pass, in which nobody writes it.
         call.head.notes.keep_gradient(spread)
         return View(Given(matrix, spread), runs)
+    # Autograd saves it, so plain training forbids changing it as well.
+    if call.has_graph and call.op.base == "mul" and not (call.op.writes or tensor.is_inference()):
+        return View(Lent(matrix, tensor), runs)
     note = call.head.notes.hold(matrix.nbytes, (rows, width), DEFERRED)
     return View(Given(matrix.clone(), note), runs)
 

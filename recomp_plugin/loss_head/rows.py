@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recomp_plugin._torch.tensors import tree_map_only
+from recomp_plugin._torch.tensors import tree_map_only, version_of
+from recomp_plugin.errors import RebuildError
 
 _BLOCKS, _MOST_ROWS = 32, 1024
 # Keeps every block at the alignment that its rows have in the whole, for any vocabulary.
@@ -320,6 +321,22 @@ class Given(Stored):
 
     def held_bytes(self) -> int:
         return 0
+
+
+class Lent(Given):
+    """An operand that has not been copied. Its owner may change it once backward is over."""
+
+    def __init__(self, data: Tensor, owner: Tensor) -> None:
+        super().__init__(data, owner)
+        self._owner, self._version = owner, version_of(owner)
+
+    def compute(self, start: int, stop: int, parts: Iterator[Tensor]) -> Tensor:
+        if version_of(self._owner) != self._version:
+            raise RebuildError(
+                "A product of logits and another tensor is read after that tensor has been changed "
+                "in place. Reduce the product before the change, or multiply by a clone."
+            )
+        return super().compute(start, stop, parts)
 
 
 class Pass:

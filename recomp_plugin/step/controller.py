@@ -250,6 +250,9 @@ class Controller:
             return not whole.fits
         # What fits by a trace must fit by the estimate too, which is a little higher.
         room = (1 + MemoryLimits.margin / 2) * limits.for_activations() - self.guard.meter.read()
+        if self.vocabulary and call.first.dim():
+            # Logits that the caller holds keep a copy of the projection's weight and input.
+            room -= call.first.nbytes + self.vocabulary * call.first.shape[-1] * call.first.itemsize
         return self.tiles.are_needed(context.form, call, room)
 
     def learn(self, context: StepContext, result: StepResult) -> None:

@@ -13,7 +13,7 @@ from marks import slow
 from support import GPT, Measured, checkpointed, tokens
 from torch import nn
 
-from recomp_plugin import BudgetError, attach, plan_model
+from recomp_plugin import BudgetError, RebuildError, attach, plan_model
 
 pytestmark = [
     pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning"),
@@ -299,3 +299,18 @@ def test_a_real_vocabulary_fits_a_half_and_a_quarter_of_checkpointings_peak(name
             steps = [Measured(student, lambda: loss(handle.step)) for _ in range(2)]
         assert max(step.peak for step in steps) <= share * full.peak
         assert all(step.equals(full) if exact else is_near(step, full) for step in steps)
+
+
+def test_a_buffer_of_targets_can_be_reused_but_not_behind_a_product_that_is_held():
+    model, buffer = GPT(2, width=16, heads=1, vocabulary=2048, fused=True), torch.empty(0)
+    with attach(model, activation_budget="7MiB") as handle:
+        for length in (200, 220):
+            buffer.resize_(2, length, 2048).uniform_()
+            with handle.step():
+                product = buffer * model(tokens(2, length, 2048)).log_softmax(-1)
+                loss = product.sum(-1).mean()
+            loss.backward()
+        assert torch.equal(product.sum(-1).mean(), loss)
+        buffer.zero_()
+        with pytest.raises(RebuildError, match="multiply by a clone"):
+            product.sum(-1)

@@ -267,3 +267,20 @@ def test_a_loss_that_needed_more_in_training_is_given_that_room():
             loss().backward()
         with torch.no_grad():
             assert allocator_peak(loss) <= 5 * LOGITS
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_teacher_that_is_not_attached_may_run_first(mode, exact):
+    model, teacher, budget = gpt(), gpt(24), BUDGETS[exact] + exact * LOGITS
+
+    def evaluate(block):
+        with mode(), block():
+            targets = teacher(BATCH).softmax(-1)
+            return (targets * model(BATCH).log_softmax(-1)).sum(-1).mean()
+
+    plain, plain_peak = measured(lambda: evaluate(nullcontext))
+    with attach(model, activation_budget=budget, exact=exact) as handle:
+        found, peak = measured(lambda: evaluate(handle.step))
+    assert peak <= budget < plain_peak
+    assert_like(found, plain, exact)
