@@ -30,7 +30,7 @@ class Path(NamedTuple):
 
 
 def constants_of(op: Operator, args: Any) -> list[Hashable]:
-    numbers = [(op.base, item) for item in args if isinstance(item, float | int)]
+    numbers: list[Hashable] = [(op.base, item) for item in args if isinstance(item, float | int)]
     return numbers if numbers and is_pointwise(op.base) else []
 
 
