@@ -95,8 +95,10 @@ class Need:
 
     def are_needed(self, form: Hashable, call: LayerCall, room: float) -> bool:
         """For a step that no trace covers, or an evaluation. Its layers may add ``room`` bytes."""
-        if form in self._misjudged or room > (_AMPLE + self._others) * call.first.nbytes:
-            return form in self._misjudged
+        if form in self._misjudged:
+            return True
+        if room > (_AMPLE + self._others) * call.first.nbytes:
+            return False
         self._estimates.setdefault(form, [])
         known, shape = touch(self._estimates, form, _FORMS), tuple(call.first.shape)
         for old in known:  # Sizes grow at least in step with the shape, and at most as its square.
@@ -174,9 +176,7 @@ class Need:
     def _added_by(self, trace: Trace, call: LayerCall) -> float:
         planner = Planner(trace, self._options)
         lean = planner.learning(planner.costs, MemoryLimits())
-        if (
-            not call.trains
-        ):  # A forward that drops everything takes what one without gradients does.
+        if not call.trains:  # Dropping everything, forward takes as much as with no gradients.
             return float(lean.profile.activations[lean.profile.times <= trace.last_layer_end].max())
         return lean.bare_peak + self._others * (call.first.nbytes + lean.kept_bytes)
 

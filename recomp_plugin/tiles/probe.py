@@ -1,6 +1,6 @@
 """Find out whether a part can run in tiles, and what that would save.
 
-It is run three times: on a few equal rows, for its operators; on shapes alone at its real size,
+It is tried in three ways: on a few equal rows, for its operators; on shapes alone at its real size,
 for what Python code does from some size on; and on a few real rows, whole and in tiles.
 Invariant: these runs leave no mark on the model, its inputs or any generator.
 """
@@ -206,16 +206,11 @@ def _check(
         verdict.has_gradient = [output.requires_grad for output in outputs]
         verdict.order = _arrivals(outputs, trained)
         verdict.is_saved = [tensor in seen for tensor in given]
-        if not outputs or any(
-            t is not None and not isinstance(t, Tensor) for t in tree_flatten(result)[0]
-        ):
+        others = [leaf for leaf in tree_flatten(result)[0] if not isinstance(leaf, Tensor | None)]
+        if others or not outputs:
             raise Unsuited("returns more than tensors")
-        size = sum(saved) - sum(output.nbytes for output in outputs if output in seen)
-        verdict.saved_bytes, verdict.flops, verdict.draws = (
-            max(0, size) / rows,
-            check.flops / rows,
-            draws,
-        )
+        size = max(0, sum(saved) - sum(output.nbytes for output in outputs if output in seen))
+        verdict.saved_bytes, verdict.flops, verdict.draws = size / rows, check.flops / rows, draws
     return check
 
 

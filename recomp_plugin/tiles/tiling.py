@@ -150,7 +150,7 @@ class Tiling:
             is_zero = any(map(is_partitioned, module.parameters()))
             self._whole[part.name] = _GATHERED if is_zero else _HOOKED
             return None
-        if compiler.compiled_among([module, *inner]) or any(map(_is_opaque, (module, *inner))):
+        if compiler.compiled_among([module, *inner]) or any(map(_is_scripted, inner)):
             return None
         verdict = None if afresh else self._verdicts.get(part.form)
         is_outgrown = verdict is not None and part.rows > _GROWTH * verdict.rows
@@ -166,5 +166,5 @@ class Tiling:
         return verdict if is_worth_it else None
 
 
-def _is_opaque(module: nn.Module) -> bool:
+def _is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
