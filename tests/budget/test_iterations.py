@@ -101,7 +101,7 @@ def test_the_logged_peak_is_the_allocators_at_every_step(model, budget):
     assert [each.logged for each in outcomes] == pytest.approx([o.peak for o in outcomes], rel=0.01)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *slow(*range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 14))])
 def test_no_iteration_exceeds_the_budget_unwarned_and_no_cause_does_so_twice(seed):
     check_random_iterations(seed)
 

@@ -25,7 +25,7 @@ from recomp_plugin.offload.space import Space
 pytestmark = pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 HERE = Path(__file__).parent
 SCRIPT = [sys.executable, HERE / "resident_size.py"]
-PATHS = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[1:3]))}
+PATHS = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2]))}
 OFFLOADED = "recompute/offloaded_mib"
 
 
