@@ -183,8 +183,7 @@ class Offloader:
                 self.sent_bytes += offloaded.size
             except ConfigError as error:
                 self.failure = ConfigError(*error.args)
-        if leaving:
-            device.return_freed()
+        device.return_freed()
         returning, work = self._returning.pop(self._number, []), tape.work
 
         def fetch(_: Any) -> None:
@@ -195,7 +194,7 @@ class Offloader:
                     offloaded.fetch()
             work.rebuilding_seconds += time.perf_counter() - began
 
-        for tensor in tensors_in(output) if returning else ():
+        for tensor in tensors_in(output) if returning or not device.is_asynchronous else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(fetch)
         work.recording_seconds += time.perf_counter() - start
