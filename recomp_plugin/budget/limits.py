@@ -58,6 +58,8 @@ class Budget:
         self._next_reading, self._peak = 0.0, 0
         # Gives the bytes by which tiles would lower the layers' peak.
         self.tile_saving: Callable[[], float] = float
+        # And those that the last step with tiles would have kept for backward without them.
+        self.kept_without_tiles: Callable[[], int] = int
         self.measure_device(statics, meter)
 
     def measure_device(self, statics: Statics, meter: Meter) -> None:
@@ -274,6 +276,9 @@ class Budget:
         if statics.communication:  # Strategies make small tensors after the first update.
             grain += math.ceil(2 * MemoryLimits.margin * self.minimums[option])
         grain *= option == MEMORY
+        if trace.tiles:  # With room for its layers, a fresh run has none, and its head holds more.
+            higher = leanest.head_peak + self.kept_without_tiles() - leanest.bare_peak
+            grain += self._padded(max(0, higher))
         return refuse_step(
             option,
             self.sizes[option],

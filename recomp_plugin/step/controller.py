@@ -88,6 +88,7 @@ class Controller:
         )
         self.tiles = Need(model, layers, options, self._hazards.kernels)
         guard.budget.tile_saving = self.tiles.saving
+        guard.budget.kept_without_tiles = self.tiles.kept_without
         self._link: Link | None = None
         self.vocabulary = 0
         device = self.guard.statics.device
@@ -251,8 +252,10 @@ class Controller:
         # What fits by a trace must fit by the estimate too, which is a little higher.
         room = (1 + MemoryLimits.margin / 2) * limits.for_activations() - self.guard.meter.read()
         if self.vocabulary and call.first.dim():
-            # Logits that the caller holds keep a copy of the projection's weight and input.
-            room -= call.first.nbytes + self.vocabulary * call.first.shape[-1] * call.first.itemsize
+            # Logits that the caller holds keep a copy of the projection's input and weight, and a
+            # tied weight's gradient waits for the embedding's.
+            weight = self.vocabulary * call.first.shape[-1] * call.first.itemsize
+            room -= call.first.nbytes + 2 * weight
         return self.tiles.are_needed(context.form, call, room)
 
     def learn(self, context: StepContext, result: StepResult) -> None:

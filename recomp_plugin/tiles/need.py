@@ -137,6 +137,18 @@ class Need:
             return 0.0
         return max(0.0, self._added(call, tiles=False) - self._added(call, tiles=True))
 
+    def kept_without(self) -> int:
+        """What the last traced step would have kept beyond what it did with tiles."""
+        if self.tiling is None or (call := self._example) is None:
+            return 0
+        kept = [0, 0]
+        for layer in self._kinds():
+            with suppress(ConfigError):
+                run = partial(self._trace, layer, call)
+                leans = map(self._lean, (run(None), with_tiles(run)[0]))
+                kept = [max(old, lean.kept_bytes) for old, lean in zip(kept, leans, strict=True)]
+        return math.ceil(self.tiling.saved_outside) + (self._others + 1) * max(0, kept[0] - kept[1])
+
     def would_help(self, form: Hashable, ran: Prediction) -> bool:
         """A step that ``ran`` without tiles has not fitted. If so, others like it get them."""
         if self.tiling is None or ran.head_peak >= ran.bare_peak or not self.saving():
@@ -146,9 +158,8 @@ class Need:
 
     def _added(self, call: LayerCall, tiles: bool) -> float:
         """Each kind of layer is tried on the first one's arguments, which may not suit it."""
-        kinds = {_kind(layer): layer for layer in reversed(self._layers)}
         found, copies = [], False
-        for layer in list(kinds.values())[-_KINDS:]:
+        for layer in self._kinds():
             with suppress(ConfigError):
                 run = partial(self._trace, layer, call)
                 trace, needs_copies = with_tiles(run) if tiles else (run(None), False)
@@ -158,6 +169,13 @@ class Need:
             self.tiling.copies_inputs, self._knows_writes = copies, True
         multiple = self._others * call.trains + (_TILED if tiles else _WHOLE)
         return max(found, default=multiple * call.first.nbytes)
+
+    def _kinds(self) -> list[nn.Module]:
+        return list({_kind(layer): layer for layer in reversed(self._layers)}.values())[-_KINDS:]
+
+    def _lean(self, trace: Trace) -> Prediction:
+        planner = Planner(trace, self._options)
+        return planner.learning(planner.costs, MemoryLimits())
 
     def _trace(self, layer: nn.Module, call: LayerCall, tiling: Any) -> Trace:
         return dry_run(
@@ -174,8 +192,7 @@ class Need:
         )
 
     def _added_by(self, trace: Trace, call: LayerCall) -> float:
-        planner = Planner(trace, self._options)
-        lean = planner.learning(planner.costs, MemoryLimits())
+        lean = self._lean(trace)
         if not call.trains:  # Dropping everything, forward takes as much as with no gradients.
             return float(lean.profile.activations[lean.profile.times <= trace.last_layer_end].max())
         return lean.bare_peak + self._others * (call.first.nbytes + lean.kept_bytes)

@@ -58,16 +58,18 @@ class Tiling:
         ]
         self._verdicts: OrderedDict[Hashable, Verdict] = OrderedDict()
         self._stand_ins: list[StandIn] = []
-        self._is_traced = self._in_part = False
+        self._is_traced = self._in_part = self._in_layer = False
         self._thread = 0
         # The saved-tensor hooks that the running layer began with.
         self._hooks: Any = None
         # By module: the rows of those that were tiled, and why others were not.
         self._tiled: dict[str, int] = {}
         self._whole: dict[str, str] = {}
+        # The bytes that the step's parts outside the layers would have saved without tiles.
+        self.saved_outside = 0.0
 
     def begin_step(self, is_traced: bool) -> None:
-        self._is_traced, self._tiled, self._whole = is_traced, {}, {}
+        self._is_traced, self._tiled, self._whole, self.saved_outside = is_traced, {}, {}, 0.0
 
     def start(self) -> None:
         """A forward begins, or goes on."""
@@ -93,11 +95,11 @@ class Tiling:
     ) -> Any:
         stand_ins: list[StandIn] = []
         try:
-            self._hooks = innermost_hooks(True)
+            self._hooks, self._in_layer = innermost_hooks(True), True
             stand_ins = self._stand_in(module for module in layer.modules() if module is not layer)
             return self._around(layer, forward, *args, **kwargs)
         finally:
-            self._hooks = None
+            self._hooks, self._in_layer = None, False
             while stand_ins:
                 stand_ins.pop().remove()
 
@@ -133,6 +135,7 @@ class Tiling:
         part.freeze()
         result = TiledCall(part, verdict)(tensors)
         self._tiled[part.name] = part.rows
+        self.saved_outside += verdict.saved_bytes * part.rows * (not self._in_layer)
         return result
 
     def _is_checkpointed(self) -> bool:

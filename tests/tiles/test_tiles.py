@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from engines import attach
 from marks import slow
 from support import Measured
-from tile_kit import FAMILIES, TOKENS, assert_close, by_hand, distance, mlp, refusal, tiled
+from tile_kit import DECODER, FAMILIES, TOKENS, assert_close, by_hand, distance, mlp, refusal, tiled
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -341,3 +342,21 @@ def test_gradients_arrive_in_plain_trainings_order(name):
     with tiled(model) as handle:
         loss().backward()
     assert handle.plan.tiles and order[: len(order) // 2] == order[len(order) // 2 :]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("length", [128, 1024])
+def test_the_minimum_works_whether_the_head_or_a_layer_sets_it(length, tied):
+    config = DECODER | {"vocab_size": 4000, "tie_word_embeddings": tied, "use_cache": False}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    ids, held = torch.randint(4000, (1, length)), []
+
+    def loss():
+        held.append(model(ids, labels=ids))
+        return held[0].loss
+
+    least = refusal(model, loss, exact=False).minimum_bytes
+    with attach(model, activation_budget=least, exact=False):
+        for _ in range(2):
+            held.clear()
+            assert 0.85 * least < Measured(model, loss).peak <= least
