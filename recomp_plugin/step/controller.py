@@ -6,6 +6,7 @@ engines only between steps.
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections import OrderedDict
@@ -251,11 +252,11 @@ class Controller:
             return not whole.fits
         # What fits by a trace must fit by the estimate too, which is a little higher.
         room = (1 + MemoryLimits.margin / 2) * limits.for_activations() - self.guard.meter.read()
-        if self.vocabulary and call.first.dim():
-            # Logits that the caller holds keep a copy of the projection's input and weight, and a
-            # tied weight's gradient waits for the embedding's.
-            weight = self.vocabulary * call.first.shape[-1] * call.first.itemsize
-            room -= call.first.nbytes + 2 * weight
+        first = call.first
+        if first.dim() and math.prod(first.shape[:-1]) * self.vocabulary * first.itemsize > room:
+            # Logits that are never made change bits anyway, so allow for what may come: copies of
+            # the projection's factors if the caller holds them, and a tied weight's gradient.
+            room -= first.nbytes + 2 * self.vocabulary * first.shape[-1] * first.itemsize
         return self.tiles.are_needed(context.form, call, room)
 
     def learn(self, context: StepContext, result: StepResult) -> None:
