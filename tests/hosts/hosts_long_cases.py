@@ -5,6 +5,7 @@ The cases run on two ranks; ``check`` also serves one.
 
 import tempfile
 from functools import partial
+from unittest.mock import patch
 
 import engines
 import lightning.pytorch as pl
@@ -25,7 +26,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader
 
 from recomp_plugin import BudgetError, SelectiveRecompute, SelectiveRecomputeCallback
+from recomp_plugin.step.reporter import Reporter
 
+OFFLOADED = "recompute/offloaded_mib"
 VOCABULARY, LENGTHS = 2000, (384, 200, 300, 384)
 # What a host loads ahead, and its own small tensors.
 BESIDE = 32_768
@@ -160,13 +163,18 @@ def check(run, tolerance=1e-5):
                 run(options | {"memory_budget": "1500KiB"})
             minimum = refusal.value.minimum_bytes
             del refusal
-            (weights, metrics), peak = measured(run, options | {"memory_budget": minimum})
+            with patch.object(Reporter, "log", autospec=True, side_effect=Reporter.log) as log:
+                (weights, metrics), peak = measured(run, options | {"memory_budget": minimum})
+            offloaded = [call.args[1][OFFLOADED] for call in log.call_args_list]
+            log.reset_mock()
         assert peak <= minimum + BESIDE and minimum < share * plain_peak, (
             peak,
             minimum,
             plain_peak,
         )
-        assert metrics["recompute/offloaded_mib"] > 0
+        # A minimum leaves room for a strategy's later tensors, and for a step without tiles. That
+        # is more than these layers offload, so only here is the last step sure to need it.
+        assert (metrics[OFFLOADED] if exact and not dist.is_initialized() else max(offloaded)) > 0
         if exact:
             assert_same(weights, plain)
         for name in plain:
