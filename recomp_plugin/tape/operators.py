@@ -23,46 +23,46 @@ from recomp_plugin.planning.trace import Kind
 from recomp_plugin.tape.storage import covers_storage
 
 
-def _names(text: str) -> frozenset[str]:
+def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 OWN_NAMESPACE = "recomp_plugin"
-_MATMULS = _names(
+_MATMULS = name_set(
     "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _grouped_mm _int_mm "
     "_scaled_mm _scaled_mm_v2 _weight_int4pack_mm _weight_int4pack_mm_for_cpu "
     "_weight_int8pack_mm _weight_int4pack_mm_with_scales_and_zeros _mixed_dtypes_linear "
     "_dyn_quant_matmul_4bit"
 )
-_CONVOLUTIONS = _names("convolution _convolution")
+_CONVOLUTIONS = name_set("convolution _convolution")
 # oneDNN's LSTM. Its fourth result is what backward needs, and is only made if that may come.
 _RECURRENT = "mkldnn_rnn_layer"
-_SOFTMAXES = _names("_softmax _safe_softmax _log_softmax _masked_softmax")
+_SOFTMAXES = name_set("_softmax _safe_softmax _log_softmax _masked_softmax")
 # In training these update running statistics, arguments 3 and 4, and most schemas do not say so.
-_BATCH_NORMS = _names(
+_BATCH_NORMS = name_set(
     "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"
 )
 # Other operators that take them, such as SyncBatchNorm's, are as silent about writing them.
-_STATISTICS = _names("running_mean running_var")
+_STATISTICS = name_set("running_mean running_var")
 _READS_STATISTICS = re.compile(r"backward|no_training|no_update|functional")
-_NORMS = _BATCH_NORMS | _names(
+_NORMS = _BATCH_NORMS | name_set(
     "native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface "
     "_native_batch_norm_legit_no_training batch_norm_elemt"
 )
-_MASKS = _names("bernoulli native_dropout")
-_RANDOM = _MASKS | _names(
+_MASKS = name_set("bernoulli native_dropout")
+_RANDOM = _MASKS | name_set(
     "rand rand_like randn randn_like randint randint_like uniform normal exponential"
 )
 # In place, these never read their target, so they may follow an ``empty``.
-_FILLS = _names("fill zero copy bernoulli uniform normal exponential")
-_ACTIVATIONS = _names(
+_FILLS = name_set("fill zero copy bernoulli uniform normal exponential")
+_ACTIVATIONS = name_set(
     "gelu silu mish elu celu softplus glu hardswish hardsigmoid hardtanh leaky_relu threshold "
     "log_sigmoid_forward _prelu_kernel tanh sigmoid exp erf log sin cos"
 )
 # On a GPU these add or write in an order that varies, unless algorithms are deterministic.
-_ORDERED_ON_CPU = _names("cumsum scatter scatter_add")
-_TRANSFORMS = _names("_fft_c2c _fft_c2r _fft_r2c")
-_PLAIN = _names(
+_ORDERED_ON_CPU = name_set("cumsum scatter scatter_add")
+_TRANSFORMS = name_set("_fft_c2c _fft_c2r _fft_r2c")
+_PLAIN = name_set(
     "_to_copy clone cat stack repeat flip roll tril triu constant_pad_nd where masked_fill "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle "
     "pixel_unshuffle im2col index index_select gather embedding slice_scatter select_scatter "
@@ -83,11 +83,11 @@ _PLAIN = _names(
     "binary_cross_entropy_with_logits"
 )
 # Views that their schemas do not mark as such.
-_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes _reshape_alias")
+_VIEWS = name_set("_unsafe_view unsafe_split unsafe_split_with_sizes _reshape_alias")
 # Their in-place twins run the same kernel, so a rebuild may overwrite an input nobody else reads.
-_TWINS = _names("add sub mul div neg relu masked_fill tanh")
+_TWINS = name_set("add sub mul div neg relu masked_fill tanh")
 # Their schemas tell the truth about writes, though they are outside aten.
-_HONEST_NAMESPACES = _names("aten prim prims profiler _c10d_functional _dtensor fsdp")
+_HONEST_NAMESPACES = name_set("aten prim prims profiler _c10d_functional _dtensor fsdp")
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
 _PRODUCT = re.compile(r"matmul|linear|gem[mv]|_mm$|^tiles$", re.IGNORECASE)
 

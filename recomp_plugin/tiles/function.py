@@ -84,17 +84,22 @@ class TiledCall:
         call = partial(with_masks, partial(run, tensors[: self._count]), tensors[self._count :])
         if (paths := self.verdict.paths) is None or (self._result is not None and rows.start):
             return call()
+        without_graph, with_graph = paths
         if self._result is None:
-            result, path = watched(call, paths[0].operators)
-            if path[:2] != paths[0][:2]:
+            result, path = watched(call, without_graph.operators)
+            if (path.operators, path.constants) != (
+                without_graph.operators,
+                without_graph.constants,
+            ):
                 raise Departed
             self._first = self._first or path
             return result
         assert self._first is not None
         with suppress(Departed):
             result, path = watched(call)
-            has_products = path.products == self._first.products or paths[0][2] != paths[1][2]
-            if has_products and path.constants in (paths[0].constants, paths[1].constants):
+            is_comparable = without_graph.products == with_graph.products
+            has_products = path.products == self._first.products or not is_comparable
+            if has_products and path.constants in (without_graph.constants, with_graph.constants):
                 return result
         cause = "it ran in tiles, and a setting that it reads has changed since its forward"
         raise cannot_rebuild(self.part.name, cause)

@@ -21,22 +21,17 @@ from recomp_plugin._torch.modes import Mode
 from recomp_plugin._torch.operators import schema_of
 from recomp_plugin._torch.tensors import has_own_dispatch, tensors_in
 from recomp_plugin.tape.known_kernels import KnownKernels
-from recomp_plugin.tape.operators import Operator, is_pointwise, operator
+from recomp_plugin.tape.operators import Operator, is_pointwise, name_set, operator
 from recomp_plugin.tape.storage import address_of, geometry_of, storage_of
 from recomp_plugin.tiles.path import constants_of
 from recomp_plugin.tiles.shapes import on_shapes
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # These move whole rows about, as a router does.
-_ADDRESSING = _names(
+_ADDRESSING = name_set(
     "index index_select gather embedding scatter scatter_add index_add index_put index_copy nonzero"
 )
 # Whether these mix rows shows in the shapes of their results.
-_BY_SHAPE = _ADDRESSING | _names(
+_BY_SHAPE = _ADDRESSING | name_set(
     "view _unsafe_view _reshape_alias expand permute transpose t unsqueeze squeeze detach alias "
     "stack repeat clone copy _to_copy where masked_fill fill zero floor_divide zeros_like "
     "ones_like empty_like full_like new_zeros new_ones new_empty new_full mm addmm bmm baddbmm mv "
@@ -44,14 +39,14 @@ _BY_SHAPE = _ADDRESSING | _names(
     "hardsigmoid hardtanh leaky_relu threshold _prelu_kernel histc bincount"
 )
 # On integers these count or order a router's choices, which is allowed across rows.
-_COUNTING = _names("sum any all max min amax amin aminmax sort")
+_COUNTING = name_set("sum any all max min amax amin aminmax sort")
 # These are allowed along any dimension that does not count rows.
-_ALONG = _COUNTING | _names(
+_ALONG = _COUNTING | name_set(
     "mean var std var_mean prod linalg_vector_norm logsumexp argmax argmin _softmax _safe_softmax "
     "_log_softmax cumsum topk cat slice select split split_with_sizes unbind glu flip"
 )
 # Row numbers may be used to address rows, and for nothing else.
-_ON_NUMBERS = _ADDRESSING | _names("div floor_divide clone copy _to_copy repeat empty_like")
+_ON_NUMBERS = _ADDRESSING | name_set("div floor_divide clone copy _to_copy repeat empty_like")
 _POSITION = "depends on a row's position"
 
 
