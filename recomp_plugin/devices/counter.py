@@ -24,6 +24,10 @@ class Counter(Protocol):
     def read(self) -> tuple[int, int]:
         """The bytes in use, and their most since the last call."""
 
+    def freed_by_others(self) -> int:
+        """By how much other threads lowered the level between the last two readings."""
+        return 0
+
     def adopt(self, storages: Iterable[int]) -> None:
         """Count the storages at these addresses too, though they may be older than the count."""
         return None
@@ -50,13 +54,16 @@ class _EveryAllocation(Counter):
 
     def __init__(self, library: ctypes.CDLL, slot: int) -> None:
         self._library, self._slot = library, slot
-        self._figures = (ctypes.c_int64 * 2)()
+        self._figures = (ctypes.c_int64 * 3)()
         self._close = weakref.finalize(self, library.close_slot, slot)
 
     def read(self) -> tuple[int, int]:
         if self._slot >= 0:
             self._library.read_slot(self._slot, self._figures)
         return self._figures[0], self._figures[1]
+
+    def freed_by_others(self) -> int:
+        return max(0, -self._figures[2])
 
     def adopt(self, storages: Iterable[int]) -> None:
         for address in storages if self._slot >= 0 else ():

@@ -118,8 +118,9 @@ class Notes:
                 meter.skips_peaks = False
             return result, sum(tensor.nbytes for tensor in tensors_in((args, kwargs, result)))
         result = run()
-        level = self._read(meter)
-        return result, meter.recent_peak - level + meter.counter.doubt
+        # A data loader's thread, or a collective's, lets go of its tensors when it pleases.
+        level = self._read(meter) + meter.counter.freed_by_others()
+        return result, max(0, meter.recent_peak - level) + meter.counter.doubt
 
     def write(self, tensor: Tensor, pin: str = "") -> None:
         """``tensor`` is about to be written by something that no recorder is watching."""

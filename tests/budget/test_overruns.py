@@ -348,3 +348,28 @@ def test_no_program_exceeds_its_budget_in_silence_or_twice_for_one_cause(kinds, 
         else:
             assert step.peak <= mib * MIB
     assert len(passed) == len(set(passed))
+
+
+_LOADED = []
+
+
+@torch.library.custom_op("overruns::while_a_loader_lets_go", mutates_args=())
+def while_a_loader_lets_go(x: torch.Tensor) -> torch.Tensor:
+    thread = threading.Thread(target=_LOADED.clear)
+    thread.start()
+    thread.join()
+    return x.clone()
+
+
+def test_what_another_thread_frees_during_an_operator_is_not_its_workspace():
+    zero = torch.zeros(())
+
+    def planned_peak(size):
+        model, batch = GPT(layers=2, width=32, dropout=0), tokens()
+        model.head.register_forward_hook(lambda *given: given[2] + while_a_loader_lets_go(zero))
+        with attach(model, policy="full") as handle:
+            _LOADED.append(torch.empty(size, dtype=torch.uint8))
+            model(batch, batch).backward()
+            return handle.plan.activation_peak_bytes
+
+    assert planned_peak(8 * MIB) <= planned_peak(1)

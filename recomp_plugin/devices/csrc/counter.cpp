@@ -13,6 +13,7 @@
 #include <atomic>
 #include <bit>
 #include <mutex>
+#include <thread>
 
 namespace {
 
@@ -26,6 +27,9 @@ struct Slot : Reading {
   int device = kCpu;
   // On CUDA, all that the device had ever freed at the last event.
   int64_t freed = 0;
+  // On the CPU, who read it last, and what all other threads have added since.
+  std::thread::id reader;
+  int64_t by_others = 0;
 };
 
 // A bit for each slot.
@@ -49,7 +53,10 @@ void each(Slots set, Visit visit) {
 }
 
 void add(Slots set, int64_t size) {
-  each(set, [=](Slot& slot) { slot.peak = std::max(slot.peak, slot.level += size); });
+  each(set, [=](Slot& slot) {
+    slot.peak = std::max(slot.peak, slot.level += size);
+    if (slot.reader != std::this_thread::get_id()) slot.by_others += size;
+  });
 }
 
 struct Counting final : c10::Allocator {
@@ -165,15 +172,18 @@ void close_slot(int number) {
   for (auto& entry : blocks) entry.second.counted_by &= others;
 }
 
-void read_slot(int number, int64_t* level_and_peak) {
+// Gives the level, the peak, and what other threads have added.
+void read_slot(int number, int64_t* figures) {
   Slot& slot = slots[number];
 #ifdef WITH_CUDA
   // Before our lock, since events come with the allocator's own held.
   if (slot.device != kCpu) slot.level = allocated_on(slot.device).current;
 #endif
   std::lock_guard lock(mutex);
-  level_and_peak[0] = slot.level;
-  level_and_peak[1] = std::max(slot.level, std::exchange(slot.peak, slot.level));
+  figures[0] = slot.level;
+  figures[1] = std::max(slot.level, std::exchange(slot.peak, slot.level));
+  figures[2] = std::exchange(slot.by_others, 0);
+  slot.reader = std::this_thread::get_id();
 }
 
 // Counts a CPU storage that is older than the slot, if its memory came from torch's allocator.
