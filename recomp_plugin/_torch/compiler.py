@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +21,6 @@ set_callback: Callable[[Any], Any] = _frames.set_eval_frame
 get_callback: Callable[[], Any] = _frames.get_eval_frame_callback
 
 _ORIGINAL = "_torchdynamo_orig_callable"
-_copies: dict[Hashable, Callable[..., Any]] = {}
 
 
 def never_compile(function: F, *, callees: bool = True) -> F:
@@ -44,16 +42,11 @@ def constant_while_tracing(function: F) -> F:
     return function
 
 
-def call_with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
-    """Inside a traced checkpoint, apply side effects, such as a KV cache's, once."""
-    allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-    return allow(function, *args)
-
-
-def traces_outermost_graph() -> bool:
-    """Whether dynamo is tracing, and not within a checkpoint or another higher-order operator."""
-    frame = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
-    return frame is not None and frame.output.current_tracer.parent is None
+def count_as_compiled() -> None:
+    """``fullgraph=True`` objects to a call in which no compiled frame ran."""
+    swap = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
+    if swap is not None and swap(-1) >= 0:
+        swap(1)
 
 
 def eager_module(module: nn.Module) -> nn.Module:
@@ -72,7 +65,7 @@ def eager_function(function: Any) -> Any:
 
 
 def compiled_among(modules: Iterable[nn.Module | None]) -> list[nn.Module]:
-    """Those whose own calls enter the compiler. Every step asks this, so it calls nothing."""
+    """Those whose own calls enter the compiler."""
     return [
         module
         for module in modules
@@ -88,17 +81,7 @@ def compiled_among(modules: Iterable[nn.Module | None]) -> list[nn.Module]:
     ]
 
 
-def graphs_compiled() -> int:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    return 0 if utilities is None else int(utilities.counters["stats"]["unique_graphs"])
-
-
-def with_own_code(function: Callable[..., Any], name: str, key: Any) -> Callable[..., Any]:
-    """``function`` with a code object that only callers with the same ``name`` and ``key`` get.
-
-    Dynamo caches graphs by code object, up to a limit, and learns which sizes vary by its name.
-    """
-    if (name, key) not in _copies:
-        code = function.__code__.replace(co_name=name)
-        _copies[name, key] = types.FunctionType(code, function.__globals__, name)
-    return _copies[name, key]
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Dynamo caches graphs by code object, up to a limit, and learns which sizes vary by name."""
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name)

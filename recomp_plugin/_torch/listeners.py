@@ -55,12 +55,27 @@ class BackwardListener(Protocol):
         """Call ``run``, which is the pass itself, and return its result."""
 
 
+class CompileListener(Protocol):
+    def compile(self, graph: Any, inputs: Any, backend: Callable[[], Any], layers: int) -> Any:
+        """Call ``backend``, and return what is to run in the graph's place."""
+
+
+class PartitionListener(Protocol):
+    is_one_layer: bool
+
+    def choose(self, module: Any, saved: list[Any], sizes: list[Any], outputs: int) -> bool:
+        """Change the two lists of what is saved. Returns whether backward then draws again."""
+
+
 class _Current(threading.local):
     layer: LayerListener | None = None
     # Is given the original cross-entropy, and then its arguments.
     cross_entropy: Callable[..., Tensor] | None = None
     # Is given the original ``linear`` or ``matmul``, its arguments and its keywords.
     projection: Callable[[Callable[..., Any], Any, Any], Any] | None = None
+    # Whose module has entered the compiler; and who answers the partitioner.
+    compiler: CompileListener | None = None
+    partition: PartitionListener | None = None
     is_dry_run = False
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from recomp_plugin._torch import composites, ddp, fsdp, functions, stand_ins, zero
+from recomp_plugin._torch import composites, ddp, fsdp, functions, partitioner, stand_ins, zero
 from recomp_plugin._torch.patching import Attributes, PatchGroup
 
 FORWARD = "During a forward"
@@ -95,6 +95,26 @@ COMPOSITE_OVERRIDES = PatchGroup(
     "These round differently under a dispatch mode, so the Python engine steps aside for them",
     [f"aten::{name}" for name in composites.NOTICE_A_MODE],
 )
+BACKEND_CALL = PatchGroup(
+    Attributes(
+        ("torch._dynamo.output_graph:OutputGraph", "call_user_compiler", partitioner.backend_call)
+    ),
+    "Until `remove()`, and only once a layer is compiled",
+    "To find the graphs that hold layers, and to tie each to what it saves",
+)
+PARTITIONER = PatchGroup(
+    Attributes(
+        (partitioner.MODULE, "_extract_fwd_bwd_modules", partitioner.split),
+        (
+            "torch._dynamo.backends.distributed",
+            "bucket_has_external_output",
+            partitioner.bucket_end,
+        ),
+    ),
+    "While such a graph is compiled",
+    "To choose what it saves, under any backend that has a partitioner, and to keep DDP from "
+    "cutting it within a layer",
+)
 DDP_FORWARD = PatchGroup(
     Attributes(
         (
@@ -149,6 +169,8 @@ TABLE = (
     BACKWARD_ENTRY,
     ALIASES,
     COMPOSITE_OVERRIDES,
+    BACKEND_CALL,
+    PARTITIONER,
     DDP_FORWARD,
     FSDP_GROUPS,
     DEEPSPEED,

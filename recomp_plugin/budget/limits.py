@@ -233,17 +233,13 @@ class Budget:
         )
         limits = self.limits(statics, False, leftovers)
         limits = replace(limits, activations=0.0, aim_activations=math.inf, aim_total=math.inf)
-        if planner.has_learning_steps:
-            hardest = _hardest(planner, costs, limits)
-        else:
-            limits = replace(limits, margin=planned.limits.margin)
-            hardest = planner.same_choices(planned, costs, limits)
+        hardest = _hardest(planner, costs, limits)
         needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
         if measured is not None:
             needs = {o: max(needs[o], self._padded(size)) for o, size in steps[-1].items()}
         needs = {o: max(needs[o], size) for o, size in self._needs(hardest, statics).items()}
         if_held = 0
-        if planner.has_learning_steps and self._options.rules.searches:
+        if self._options.rules.searches:
             # What plain training fits is never refused, whatever the margins and the learning step.
             bare = replace(limits, margin=0.0, margin_bytes=0, spare_margin=0.0)
             if_held = min(needs[MEMORY], self._needs(planner.plain(costs, bare), statics)[MEMORY])
@@ -301,7 +297,7 @@ class Budget:
         planner, options = leanest.planner, self._options
         found: dict[str, int] = {}
         tiled: dict[str, int] = {}
-        if not (planner.has_learning_steps and options.rules.recomputes):
+        if not options.rules.recomputes:
             return found, tiled
         trace = replace(planner.trace, link=planner.trace.link._replace(limit=math.inf))
         more = replace(

@@ -40,10 +40,10 @@ class StepWatch:
         # The bytes of gradients that have no buffer yet, and arrive in the layers' backward.
         self._arriving = 0
 
-    def follow(self, plan: StepPlan, is_compiled: bool) -> None:
+    def follow(self, plan: StepPlan) -> None:
         meter = self.meter
         meter.skips_peaks = not (plan.is_exact or plan.traces) and meter.device.marks_trials()
-        if not (is_compiled or meter.is_blind):
+        if not meter.is_blind:
             self._prediction, self.reads_layers = plan.prediction, plan.is_constrained
 
     def will_overrun(self, expected: float, level: int | None = None) -> bool:

@@ -1,1 +1,1 @@
-"""Plan and tag layers that run under ``torch.compile``."""
+"""Choose what compiled layers save, on the compiler's own graph."""

@@ -46,9 +46,9 @@ class Engines:
         self.current = NativeEngine(finished.result(), self._python)
         return True
 
-    def use(self, result: StepResult, is_compiled: bool) -> EngineUse:
+    def use(self, result: StepResult) -> EngineUse:
         """Which engine ran the layers of a planned step; after a traced one, which will."""
-        if is_compiled and not (result.native_calls or result.python_calls):
+        if result.graph_seconds and not (result.native_calls or result.python_calls):
             return EngineUse(COMPILER)
         reasons = {key[0]: reason for key, reason in result.python_calls.items()}
         if result.trace is not None and self.current is not self._python:

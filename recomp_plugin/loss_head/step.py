@@ -42,18 +42,13 @@ class HeadRules(NamedTuple):
 
 
 class StepHead(LossWatch):
-    def __init__(
-        self, rules: HeadRules, tape: Tape, meter: Meter, result: StepResult, is_compiled: bool
-    ) -> None:
+    def __init__(self, rules: HeadRules, tape: Tape, meter: Meter, result: StepResult) -> None:
         super().__init__()
         self.vocabulary, self.tape = rules.vocabulary, tape
         self.on_read = weakref.WeakMethod(self._note_read)
         self._rules, self._meter, self._result = rules, meter, result
-        self._is_compiled = is_compiled
         self._plan: StepPlan | None = None
         self._reads = 0
-        # False where the compiler has the whole model.
-        self.is_reachable = True
 
     def follow(self, plan: StepPlan) -> None:
         """Call as a forward begins, and when the step outgrows its plan."""
@@ -65,14 +60,14 @@ class StepHead(LossWatch):
         self._plan, prediction, outgrown = plan, plan.prediction, self._result.outgrown
         is_planned = plan.loss_head is not LossHead.WHOLE
         is_unsure = outgrown or prediction is None or self.tracer is not None
-        if plan.leanest is KEEP_ALL or not (self.is_reachable and (is_planned or is_unsure)):
+        if plan.leanest is KEEP_ALL or not (is_planned or is_unsure):
             return
         # A trace of this step must be like the one that it was planned by.
         was_deferred = prediction is not None and prediction.planner.trace.loss_heads & DEFERRED
         self.way = plan.loss_head
         self.least_bytes = 0 if is_planned or was_deferred else self._rules.large_logits
         has_room = prediction is not None and prediction.is_preferred
-        if self._is_compiled or (has_room and not outgrown):
+        if has_room and not outgrown:
             self.way = LossHead.BLOCKS
         elif is_unsure and not (self.way is LossHead.NEVER_MADE and plan.is_exact):
             self.way = LossHead.RESIDENT

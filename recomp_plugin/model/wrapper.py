@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from recomp_plugin._torch import compiler
-from recomp_plugin.compiled.levels import NONE
-from recomp_plugin.compiled.tags import run_tagged
+from recomp_plugin._torch.partitioner import end_layer
+from recomp_plugin.compiled.compiler import Compiler, begin_layer
 from recomp_plugin.model.stand_in import StandIn
 from recomp_plugin.tape.borrowed import LayerBuffers
 
 
 class Owner(Protocol):
+    compiler: Compiler
+
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
 
     def run_without_gradients(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
@@ -28,15 +30,16 @@ class Owner(Protocol):
 class Wrapper(StandIn):
     """Hands calls to its owner. The module's class, tree and state stay as they are."""
 
-    enters_compiler = False
+    # For a call that came from ``torch.compile``, the wrapper that would run it without.
+    uncompiled: Wrapper | None = None
 
     def __init__(self, module: nn.Module, name: str, is_layer: bool, owner: Owner) -> None:
         self.module = module
         self.name = name or type(module).__name__
         self.is_layer = is_layer
         self.owner: Owner | None = owner
-        # What the compiler replays in this layer. Dynamo guards on it, so a change compiles again.
-        self.level = NONE
+        # Names the owner to code that dynamo traces, which guards on it.
+        self.mark = owner.compiler.mark if is_layer else ""
         self.buffers = (is_layer and LayerBuffers(module)) or None
         super().__init__(module, "forward", None)
         self._function = None if self.was_own else type(module).forward
@@ -45,7 +48,11 @@ class Wrapper(StandIn):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return run_tagged(self.level, self.original, args, kwargs)
+            is_marked = self.mark and torch.is_grad_enabled() and begin_layer(self.mark)
+            output = self.original(*args, **kwargs)
+            if is_marked:
+                end_layer()
+            return output
         if self._function is not None and self._function is not type(self.module).forward:
             # The module's class, or that class's forward, has been replaced since.
             self._function = type(self.module).forward
@@ -56,7 +63,7 @@ class Wrapper(StandIn):
             # The session works outside the compiler, which is let in again for the forward.
             callback = compiler.set_callback(None)
             try:
-                detour = _Detour(self, callback)
+                detour = _Detour(self, self.owner.compiler, callback)
                 if not torch.is_grad_enabled():
                     return detour.original(*args, **kwargs)
                 return self.owner.run(detour, args, kwargs)
@@ -69,7 +76,7 @@ class Wrapper(StandIn):
     compiler.never_compile(__call__, callees=False)
 
     def remove(self) -> None:
-        self.owner, self.level = None, NONE
+        self.owner, self.mark = None, ""
         self._state.remove()
         super().remove()
 
@@ -89,26 +96,12 @@ def _without_stand_ins(get_state: Callable[[], Any]) -> Any:
 class _Detour(Wrapper):
     """A wrapper as its owner sees it, for one call that came from ``torch.compile``."""
 
-    enters_compiler, buffers = True, None
+    buffers = None
 
-    def __init__(self, wrapper: Wrapper, callback: Any) -> None:
+    def __init__(self, wrapper: Wrapper, compiler: Compiler, callback: Any) -> None:
         self.module, self.name, self.is_layer = wrapper.module, wrapper.name, wrapper.is_layer
-        self.original = functools.partial(_resume, wrapper, callback)
-
-
-def _resume(wrapper: Wrapper, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
-    kind = type(wrapper.module)
-    frame = compiler.with_own_code(_frame, f"{kind.__name__}_forward", (kind, wrapper.level))
-    compiler.set_callback(callback)
-    try:
-        return frame(wrapper.level, wrapper.original, args, kwargs)
-    finally:
-        compiler.set_callback(None)
-
-
-def _frame(level: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """What dynamo compiles in place of ``forward``."""
-    return run_tagged(level, forward, args, kwargs)
+        self.original = functools.partial(compiler.enter, wrapper, callback)
+        self.uncompiled = wrapper
 
 
 def owners_within(model: nn.Module) -> list[Owner]:

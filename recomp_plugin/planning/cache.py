@@ -126,7 +126,7 @@ class PlanCache:
         if others and prediction.fits:
             prediction = _fitting_all(prediction, others, limits, finish)
         if not is_new:
-            return step_plan(prediction)
+            return step_plan(prediction, traces=not prediction.is_measured)
         if not prediction.fits:
             return self._learning
         grown = bool(estimate.costs.sizes.sum() > _SMALL_GROWTH * planner.costs.sizes.sum())
@@ -134,7 +134,9 @@ class PlanCache:
         ways = [each.trace.loss_heads for each in entry.families.values()]
         lacks_ways = not prediction.is_preferred and any(w > family.trace.loss_heads for w in ways)
         is_loose = (lacks_ways or not estimate.is_tight) and entry.traces < _PATIENCE
-        return step_plan(prediction, traces=grown or is_loose, is_exact=False)
+        return step_plan(
+            prediction, traces=grown or is_loose or not prediction.is_measured, is_exact=False
+        )
 
     def _planner(self, entry: _FormEntry, family: TraceFamily) -> Planner:
         planner = entry.planners.get(family)

@@ -8,7 +8,8 @@ knapsack, which is left to mixing corners across layers.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 
@@ -18,6 +19,8 @@ from recomp_plugin.planning.graph import NOTHING, Choice, Graph
 
 # Corners closer than this share of a layer's bytes are not worth a solve or a place in the search.
 RESOLUTION = 0.02
+# A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
+_QUADRATIC_WEIGHT = 10**9
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,12 @@ class Prices:
     graph: Graph
     costs: tuple[int, ...]
     weights: tuple[int, ...]
+    # For each value, the cost of keeping it, where kernels are fused; else empty.
+    keeping: tuple[int, ...] = ()
 
     def cost(self, choice: Choice) -> int:
-        return sum(self.costs[index] for index in choice)
+        kept = sum(self.keeping[value] for value in self.graph.kept(choice)) if self.keeping else 0
+        return kept + sum(self.costs[index] for index in choice)
 
     def bytes(self, choice: Choice) -> int:
         return sum(self.weights[value] for value in self.graph.kept(choice))
@@ -43,7 +49,7 @@ def cut(prices: Prices, rho: Fraction | None, allowed: Choice, given: Choice = N
     """
     graph = prices.graph
     if rho is None:
-        rho = Fraction(sum(prices.costs) + 1)
+        rho = Fraction(sum(prices.costs) + sum(prices.keeping) + 1)
     free = graph.needed(allowed) - given
     if not free:
         return given
@@ -58,6 +64,7 @@ def cut(prices: Prices, rho: Fraction | None, allowed: Choice, given: Choice = N
         if value in demanded:
             network.add_edge("backward", value)
         capacity = prices.weights[value] * rho.numerator
+        capacity += prices.keeping[value] * rho.denominator if prices.keeping else 0
         if not graph.values[value].overwritten or producer not in graph.replayable:
             network.add_edge(value, ~producer if producer in free else "keep", capacity=capacity)
         else:
@@ -72,6 +79,24 @@ def cut(prices: Prices, rho: Fraction | None, allowed: Choice, given: Choice = N
         network.reverse(copy=False), "keep", "backward", flow_func=flow
     )
     return given | {~node for node in replayed if isinstance(node, int) and node < 0}
+
+
+def attention_span(prices: Prices) -> Choice:
+    """The unfused attention span, judged as a whole: no s² float value stays."""
+    graph = prices.graph
+    if not graph.attention:
+        return NOTHING
+    pairs = enumerate(prices.weights)
+    weights = tuple(w * _QUADRATIC_WEIGHT if v in graph.quadratic else w for v, w in pairs)
+    # At ρ = 1 nothing else pays, so the span is dropped as cheaply as it can be.
+    return cut(replace(prices, weights=weights), Fraction(1), graph.attention)
+
+
+def up_to(prices: Prices, rho: float) -> Choice:
+    """The attention span and every other span up to ``rho``, fused attention aside."""
+    threshold = None if math.isinf(rho) else Fraction(rho).limit_denominator(1000)
+    allowed = prices.graph.replayable - prices.graph.fused
+    return cut(prices, threshold, allowed, attention_span(prices))
 
 
 @lru_cache(maxsize=64)

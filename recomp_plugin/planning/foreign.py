@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 
-from recomp_plugin.planning.graph import Checkpoint
 from recomp_plugin.planning.planner import Prediction
 
 _WORTH_NAMING = 0.1
@@ -15,7 +14,7 @@ def held_by_kernels(prediction: Prediction) -> dict[str, int]:
     trace, names = prediction.planner.trace, {}
     for layer, choice in zip(prediction.planner.layers, prediction.choices, strict=True):
         graph = layer.graph
-        for value in () if isinstance(choice, Checkpoint) else graph.kept(graph.everything):
+        for value in graph.kept(graph.everything) if isinstance(choice, frozenset) else ():
             index = int(layer.buffers[graph.values[value].buffer])
             buffer = trace.buffers[index]
             if buffer.kernel and layer.call.start < buffer.born and buffer.died < layer.call.end:

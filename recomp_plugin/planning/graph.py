@@ -35,8 +35,15 @@ class Checkpoint:
     """No operator is recorded, and the whole layer runs again under torch's checkpoint."""
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """The variant of a compiled graph that keeps this share of what it could drop."""
+
+    share: float
+
+
 # What a plan does with one layer call. Only ``NOTHING`` is false.
-LayerPlan = Choice | Checkpoint
+LayerPlan = Choice | Checkpoint | Compiled
 LAYER_OUTPUT = "used outside the layer"
 
 
@@ -172,7 +179,7 @@ class Graph:
 
     def running(self, choice: LayerPlan) -> list[int]:
         """``choice`` less the restoring of values that are recomputed instead of stored."""
-        if isinstance(choice, Checkpoint):
+        if not isinstance(choice, frozenset):
             return [i for i, op in enumerate(self.ops) if op.placement is RECOMPUTE]
         return [i for i in choice if self.ops[i].placement is RECOMPUTE or i - 1 not in choice]
 
@@ -193,10 +200,32 @@ class Layer:
     @property
     def everything(self) -> LayerPlan:
         """What it does in a step with no plan."""
+        if self.call.variants:
+            return self.compiled(0.0)
         return Checkpoint() if self.call.needs_checkpoint else self.graph.everything
 
+    def compiled(self, share: float) -> LayerPlan:
+        """For a compiled graph: the variant of this share, or else the next leaner."""
+        shares = self.call.variants
+        if share not in shares:
+            share = max((own for own in shares if 0 <= own <= share), default=min(map(abs, shares)))
+        return NOTHING if share == 1 else Compiled(share)
+
+    def share(self, choice: LayerPlan) -> float:
+        """For a compiled graph, the key of the variant that comes nearest to ``choice``."""
+        found = self.compiled(choice.share if isinstance(choice, Compiled) else float(not choice))
+        return found.share if isinstance(found, Compiled) else 1.0
+
+    def replayed(self, choice: LayerPlan) -> Ints:
+        """The entries of the trace's costs that backward pays for again."""
+        if self.call.variants:
+            return np.array([self.call.variants[self.share(choice)].cost] * bool(choice), np.intp)
+        return self.costs[self.graph.running(choice)]
+
     def program(self, choice: LayerPlan, default: Action | None) -> LayerProgram:
-        if isinstance(choice, Checkpoint):
+        if self.call.variants:
+            return LayerProgram(default=default, share=self.share(choice))
+        if not isinstance(choice, frozenset):
             return CHECKPOINTED
         if (choice, default) not in self.programs:
             graph, call = self.graph, self.call

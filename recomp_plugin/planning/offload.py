@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recomp_plugin.planning.compiled import variant_of
 from recomp_plugin.planning.graph import Checkpoint, Ints, LayerPlan
 from recomp_plugin.planning.placement import STAYS, Trip, Trips
 from recomp_plugin.planning.timeline import Intervals, Timeline
@@ -55,12 +56,20 @@ class Offloads:
         following, held = timeline.layers[index + 1].call, timeline.own(index, choice)[0]
         ends = timeline.deaths.copy()
         np.maximum.at(ends, held.buffers, held.ends)
-        values = (layer.graph.values[value] for value in layer.graph.kept(choice))
+        made: list[int] = []
+        if layer.call.variants:
+            made = variant_of(layer, choice).made
+            ends[made], kept = layer.call.saves[0].released, {*made, *held.buffers.tolist()}
+        else:
+            assert isinstance(choice, frozenset)
+            values = (layer.graph.values[value] for value in layer.graph.kept(choice))
+            kept = {int(layer.buffers[v.buffer]) for v in values if not v.overwritten}
         rows = []
-        for number in {int(layer.buffers[v.buffer]) for v in values if not v.overwritten}:
+        for number in kept:
             buffer = trace.buffers[number]
             need = min(layer.call.first_read(), ends[number], trace.end)
             is_alone = buffer.origin is Origin.STEP and buffer.died < following.start
+            is_alone |= number in made
             stays = buffer.on_side_stream or (
                 trace.has_side_streams and buffer.born < layer.call.start
             )

@@ -10,14 +10,14 @@ import bisect
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from recomp_plugin.config import Options
-from recomp_plugin.planning.cut import Prices, cut, sweep
+from recomp_plugin.planning.compiled import leaner_than, variant_of
+from recomp_plugin.planning.cut import Prices, attention_span, cut, sweep, up_to
 from recomp_plugin.planning.graph import (
     LAYER_OUTPUT,
     NOTHING,
@@ -35,8 +35,6 @@ from recomp_plugin.planning.timeline import MemoryLimits, Profile, Timeline
 from recomp_plugin.planning.trace import Costs, Floats, Trace
 from recomp_plugin.policies import Drops
 
-# A weight so high that the cut keeps an s² value only if it cannot be rebuilt at all.
-_QUADRATIC_WEIGHT = 10**9
 _CORRECTIONS = 5
 # A search is not corrected if its first answer is this much dearer than a plan in hand.
 _HOPELESS = 1.1
@@ -76,6 +74,12 @@ class Prediction:
         """Whether no limit has shaped it."""
         is_plain = self.loss_head is LossHead.WHOLE and not self.offloads
         return is_plain and self.choices == self.planner.preferred
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether every variant of a compiled graph that it takes has run in a traced step."""
+        pairs = zip(self.planner.layers, self.choices, strict=True)
+        return all(variant_of(*pair).is_measured for pair in pairs if pair[0].call.variants)
 
     @cached_property
     def plain(self) -> Profile:
@@ -123,6 +127,14 @@ class Prediction:
         seconds, tiles = self.costs.seconds, self.planner.trace.tile_costs
         replays = sum(seconds[costs].sum() for costs in self.replayed)
         return float(replays + seconds[tiles].sum()) + self.loss_seconds
+
+    @cached_property
+    def compiled_share(self) -> float:
+        """The time of the replays within compiled graphs, over that of their forwards."""
+        seconds, pairs = self.costs.seconds, zip(self.planner.layers, self.replayed, strict=True)
+        graphs = [(each.costs, own) for each, own in pairs if each.call.variants]
+        forwards = sum(seconds[costs].sum() for costs, _ in graphs)
+        return float(forwards and sum(seconds[own].sum() for _, own in graphs) / forwards)
 
     @cached_property
     def stalled_seconds(self) -> float:
@@ -213,10 +225,9 @@ class Planner:
         self.layers = self.timeline.layers
         self.costs = trace.costs()
         self.segment = 1
-        if options.rules.has_segments:
+        if options.rules.has_segments and not any(call.variants for call in trace.calls):
             self.segment = segment or segment_length(len(self.layers))
         self.host_seconds = host_seconds
-        self.has_learning_steps = True
         self.offloads = Offloads(self.timeline)
         self.pricing = Pricing(trace, self.layers, options.cost == "time", host_seconds)
         ways = self.timeline.loss_heads[: None if options.rules.recomputes else 1]
@@ -342,11 +353,9 @@ class Planner:
         for layer in self.layers:
             graph, number = layer.graph, numbers.get((layer.call.key, *layer.call.path))
             choice = layer.everything if number is None else other.choices[number]
-            choices.append(
-                choice
-                if isinstance(choice, Checkpoint)
-                else graph.needed(choice & graph.replayable)
-            )
+            if isinstance(choice, frozenset):
+                choice = graph.needed(choice & graph.replayable)
+            choices.append(choice)
             offloads.append(
                 ALL if number is None else other.offloads[number] if other.offloads else ()
             )
@@ -357,6 +366,8 @@ class Planner:
         """What the traced step itself did."""
 
         def choose(layer: Layer) -> LayerPlan:
+            if layer.call.variants:
+                return layer.compiled(layer.call.share)
             if layer.call.was_checkpointed:
                 return Checkpoint()
             dropped = frozenset(i for i, op in enumerate(layer.call.operations) if op.was_dropped)
@@ -414,40 +425,30 @@ class Planner:
 
     def replayed(self, index: int, choice: LayerPlan) -> Ints:
         if (index, choice) not in self._replayed:
-            layer = self.layers[index]
-            self._replayed[index, choice] = layer.costs[layer.graph.running(choice)]
+            self._replayed[index, choice] = self.layers[index].replayed(choice)
         return self._replayed[index, choice]
 
     @cached_property
     def preferred(self) -> list[LayerPlan]:
+        return list(map(self._preferred, self.layers))
+
+    def _preferred(self, layer: Layer) -> LayerPlan:
         drops = self.options.drops
-        if drops is Drops.NOTHING:
-            return [NOTHING] * len(self.layers)
-        if drops is Drops.EVERYTHING:
-            return [layer.everything for layer in self.layers]
-        rho = 0 if drops is Drops.ATTENTION else self.options.max_rho
-        return [self.up_to(layer, rho) for layer in self.layers]
+        if drops in (Drops.NOTHING, Drops.EVERYTHING):
+            return NOTHING if drops is Drops.NOTHING else layer.everything
+        if layer.call.variants:
+            return layer.compiled(layer.call.preferred)
+        return self.up_to(layer, 0 if drops is Drops.ATTENTION else self.options.max_rho)
 
     def attention(self, layer: Layer) -> Choice:
-        """The unfused attention span, judged as a whole: no s² float value stays."""
-        graph = layer.graph
-        if not graph.attention:
-            return NOTHING
-        prices = self.prices(layer, self.costs.flops)
-        weights = [
-            w * _QUADRATIC_WEIGHT if v in graph.quadratic else w
-            for v, w in enumerate(prices.weights)
-        ]
-        # At ρ = 1 nothing else pays, so the span is dropped as cheaply as it can be.
-        return cut(Prices(graph, prices.costs, tuple(weights)), Fraction(1), graph.attention)
+        return attention_span(self.prices(layer, self.costs.flops))
 
     def up_to(self, layer: Layer, rho: float) -> Choice:
-        """The attention span and every other span up to ``rho``, fused attention aside."""
-        graph, prices = layer.graph, self.prices(layer, self.costs.flops)
-        threshold = None if math.isinf(rho) else Fraction(rho).limit_denominator(1000)
-        return cut(prices, threshold, graph.replayable - graph.fused, self.attention(layer))
+        return up_to(self.prices(layer, self.costs.flops), rho)
 
-    def leanest(self, layer: Layer) -> Choice:
+    def leanest(self, layer: Layer) -> LayerPlan:
+        if layer.call.variants:
+            return layer.everything
         return cut(self.prices(layer, self.costs.flops), None, layer.graph.replayable)
 
     def prices(self, layer: Layer, unit_costs: Floats, sizes: Floats | None = None) -> Prices:
@@ -473,7 +474,9 @@ class Planner:
     def _menu(self, index: int, prices: Floats) -> list[Entry]:
         """In order of cost per byte."""
         layer, choices = self.layers[index], [self.preferred[index]]
-        if self.options.rules.searches:
+        if self.options.rules.searches and layer.call.variants:
+            choices += leaner_than(layer, choices[0], self.costs.sizes)
+        elif self.options.rules.searches:
             choices = [*sweep(self.prices(layer, prices), choices[0]), layer.graph.everything]
             choices += [Checkpoint()] * layer.call.needs_checkpoint
         return [

@@ -38,6 +38,8 @@ class LayerProgram:
     offers_output: bool = False
     # Before each operator and after the last: whether autograd saves a dropped value there.
     hooked: Sequence[bool] = (True,)
+    # For a compiled graph, the share that it keeps of what it could drop.
+    share: float | None = None
     # The program in the form that an engine runs, made when that engine first meets it.
     translations: dict[str, Any] = field(default_factory=dict)
 

@@ -85,7 +85,7 @@ class Search:
                 died.append(final + count)
                 bounds.append(pieces)
                 between.append(middle + count)
-                running.append(layer.costs[layer.graph.running(choice)])
+                running.append(layer.replayed(choice))
                 runners.append(np.full(len(running[-1]), len(firsts)))
                 firsts.append(count)
                 count += len(pieces)

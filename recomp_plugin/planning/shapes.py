@@ -55,7 +55,8 @@ class TraceFamily:
             # Sizes may depend on the data, as where a mask picks rows. The largest are planned for.
             sizes = np.maximum(costs.sizes, self.samples[dims].sizes)
             # But a library's buffer that an earlier step found in a gap is not made again.
-            sizes[trace.gaps] = costs.sizes[trace.gaps]
+            fresh = trace.gaps + trace.estimates
+            sizes[fresh] = costs.sizes[fresh]
             costs = replace(costs, sizes=sizes)
         if dims == self.dims or costs.sizes.sum() > self.samples[self.dims].sizes.sum():
             self.dims, self.trace = dims, trace

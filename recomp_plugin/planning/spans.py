@@ -12,7 +12,16 @@ from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from recomp_plugin.planning.graph import LAYER_OUTPUT, NOTHING, Checkpoint, Choice, Graph, Layer
+from recomp_plugin.planning.compiled import saved_bytes, variant_of
+from recomp_plugin.planning.graph import (
+    LAYER_OUTPUT,
+    NOTHING,
+    Checkpoint,
+    Choice,
+    Graph,
+    Layer,
+    LayerPlan,
+)
 from recomp_plugin.planning.placement import KEEP, OFFLOAD, RECOMPUTE, Placement
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.tiers import ATTENTION, FUSED, PINNED, tier_of_span
@@ -43,7 +52,10 @@ def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
     result = []
     layers = prediction.planner.layers, prediction.choices, prediction.offloaded_bytes
     for layer, choice, offloaded in zip(*layers, strict=True):
-        if isinstance(choice, Checkpoint):
+        if layer.call.variants:
+            result.append(tuple(_with_offload(_compiled(prediction, layer, choice), offloaded)))
+            continue
+        if not isinstance(choice, frozenset):
             result.append(_checkpointed(prediction, layer))
             continue
         key = layer.graph, choice, prediction.costs.sizes[layer.buffers].tobytes()
@@ -53,6 +65,24 @@ def layer_spans(prediction: Prediction) -> list[tuple[Span, ...]]:
         spans = [*spans, *_pinned(prediction, layer, leanest, counted)]
         result.append(tuple(_with_offload(spans, offloaded)))
     return result
+
+
+def _compiled(prediction: Prediction, layer: Layer, choice: LayerPlan) -> list[Span]:
+    """What the variant drops, what the leanest would drop beyond that, and the rest."""
+    sizes, flops, spans = prediction.costs.sizes, prediction.costs.flops, []
+    for before, after, placement in (
+        (NOTHING, choice, RECOMPUTE),
+        (choice, layer.everything, KEEP),
+    ):
+        size = saved_bytes(layer, before, sizes) - saved_bytes(layer, after, sizes)
+        added = int(flops[layer.replayed(after)].sum() - flops[layer.replayed(before)].sum())
+        tier = variant_of(layer, after).tier
+        reason = _reason(prediction, tier if placement is RECOMPUTE else "", placement, 0)
+        spans += [Span(tier, ("compiled",), size, added, placement.name, reason)] * (
+            before != after
+        )
+    rest = saved_bytes(layer, layer.everything, sizes)
+    return spans + [Span(PINNED, (), rest, 0, KEEP.name, "cannot be replayed")] * (rest > 0)
 
 
 def _checkpointed(prediction: Prediction, layer: Layer) -> tuple[Span, ...]:

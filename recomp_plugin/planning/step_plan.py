@@ -79,8 +79,8 @@ def step_plan(prediction: Prediction, traces: bool = False, is_exact: bool = Tru
     levels = (profile.activations[profile.cells(timeline.call_starts)] * padded).tolist()
     calls, offloads = {}, prediction.offloads or [()] * len(planner.layers)
     for number, (layer, choice) in enumerate(zip(planner.layers, prediction.choices, strict=True)):
-        program = layer.program(choice, off_path) if leanest is DROP_ALL else leanest
-        call = layer.call
+        call, is_free = layer.call, leanest is DROP_ALL or layer.call.variants
+        program = layer.program(choice, off_path) if is_free else leanest
         fields = number, program, call.form, sizes[number], call.python_only, levels[number]
         calls[call.key] = tuple.__new__(
             PlannedCall, (*fields, offloads[number], call.needs_checkpoint)
@@ -102,6 +102,8 @@ class StepResult:
     """How long a step took, and where it took another course than its plan."""
 
     trace: Trace | None = None
+    # The host's time in the forwards of compiled graphs.
+    graph_seconds: float = 0.0
     # Whether a layer left its program, or fewer layers ran.
     departed: bool = False
     # Whether it was larger than its plan, and the numbers of the calls that then ran leanest.

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recomp_plugin.planning.checkpoint import allocations
-from recomp_plugin.planning.graph import LAYER_OUTPUT, Checkpoint, Ints, LayerPlan, build_layers
+from recomp_plugin.planning import checkpoint, compiled
+from recomp_plugin.planning.graph import LAYER_OUTPUT, Ints, LayerPlan, build_layers
 from recomp_plugin.planning.lifetimes import lifetimes
 from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.trace import NEVER, Costs, Floats, Origin, Trace
@@ -171,11 +171,15 @@ class Timeline:
         """What one layer adds: buffers that it keeps for longer, and ones that it makes."""
         if (index, choice) in self._own:
             return self._own[index, choice]
-        if isinstance(choice, Checkpoint):
-            held_rows, made_rows = allocations(self.trace, self.layers[index], self.deaths)
+        layer = self.layers[index]
+        if layer.call.variants or not isinstance(choice, frozenset):
+            held_rows, made_rows = (
+                compiled.allocations(layer, choice, self.deaths, self.is_resident)
+                if layer.call.variants
+                else checkpoint.allocations(self.trace, layer, self.deaths)
+            )
             self._own[index, choice] = _intervals(held_rows), _intervals(made_rows)
         else:
-            layer = self.layers[index]
             plan = lifetimes(layer.graph, choice)
             buffers = layer.buffers[plan.held]
             ends = layer.clock[plan.held_until] + plan.held_offsets

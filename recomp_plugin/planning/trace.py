@@ -23,6 +23,8 @@ from recomp_plugin.planning.placement import RECOMPUTE, LossHead, Placement, Tri
 
 Floats = NDArray[np.float64]
 NEVER = math.inf
+# In place of a share of what a compiled graph could drop: what the policy asks for.
+PREFERRED = -1.0
 # Of its widest tensors, a gated MLP's backward holds three and two gradients.
 _ROUTED_AT_ONCE = 5
 
@@ -121,6 +123,21 @@ class Save:
 
 
 @dataclass(slots=True)
+class TracedVariant:
+    """One of the ways in which a graph can be compiled."""
+
+    # The buffers that it saves: those that it makes, and those that it is given.
+    made: list[int]
+    given: list[int]
+    # Buffers for the most that its forward, and its backward, add to the level.
+    peaks: tuple[int, int]
+    # What it replays beyond the compiler's own choice, and the dearest tier among that.
+    cost: int
+    tier: str
+    is_measured: bool = False
+
+
+@dataclass(slots=True)
 class TracedCall:
     """One call of one layer. ``key`` is its name and how often it ran before in this step."""
 
@@ -159,6 +176,11 @@ class TracedCall:
     kind: str = ""
     # Whether it checkpoints parts of itself, in a way that has not been taken over.
     has_checkpoint: bool = False
+    # For a call of a compiled graph, by the share that each keeps of what could be dropped; then
+    # the one that ran, and the one that the policy asks for.
+    variants: dict[float, TracedVariant] = field(default_factory=dict)
+    share: float = 1.0
+    preferred: float = 1.0
 
     def first_read(self, after: float = 0.0) -> float:
         """When backward first reads what it saved."""
@@ -239,6 +261,8 @@ class Trace:
     readings: list[tuple[float, int, int]] = field(default_factory=list)
     # Buffers for what untraced code between two stretches has left allocated.
     gaps: list[int] = field(default_factory=list)
+    # Buffers whose sizes a later trace knows better.
+    estimates: list[int] = field(default_factory=list)
     # Buffers that follow one another through the step, for what it showed and no operator did.
     unexplained: list[int] = field(default_factory=list)
     # The most of that which was too small to be entered.

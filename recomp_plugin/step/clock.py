@@ -32,12 +32,18 @@ class Phase(NamedTuple):
 
 
 def phases_of(
-    prediction: Prediction | None, device: Device, recording: float, rebuilding: float, loss: float
+    prediction: Prediction | None,
+    device: Device,
+    recording: float,
+    rebuilding: float,
+    loss: float,
+    graphs: float,
 ) -> list[Phase]:
-    """From the host's seconds in each, and the plan's prices."""
+    """From the host's seconds in each, and in compiled ``graphs``; and from the plan's prices."""
     head = 0.0 if prediction is None else prediction.loss_seconds
     if prediction is None or not device.is_asynchronous:
-        return [Phase(recording), Phase(0.0, head), Phase(rebuilding)]
+        fused = 0.0 if prediction is None else graphs and graphs * prediction.compiled_share
+        return [Phase(recording), Phase(0.0, head), Phase(rebuilding, fused)]
     # The device waits for the link about as long in either direction.
     plain, stalled = prediction.plain_seconds, prediction.stalled_seconds / 2
     return [

@@ -21,9 +21,8 @@ class StepContext:
     signature: Signature
     limits: MemoryLimits
     plan: StepPlan
-    # Whether it has a tracer, and whether the model is compiled.
+    # Whether it has a tracer.
     can_trace: bool
-    is_compiled: bool
     # The activations of earlier steps, and of other attached models, that await their backward.
     outstanding_bytes: int
     # Whether it is a learning step whatever the plan cache knows.

@@ -23,7 +23,6 @@ from recomp_plugin._torch.settings import autocast_dtype
 from recomp_plugin.budget.guard import Finished, Guard
 from recomp_plugin.budget.headroom import is_out_of_memory
 from recomp_plugin.budget.watch import StepWatch
-from recomp_plugin.compiled.plans import Setting
 from recomp_plugin.config import Options
 from recomp_plugin.devices.meter import Peak
 from recomp_plugin.engines.choice import Engines
@@ -137,7 +136,7 @@ class Controller:
             self._clock = Clock(statics.device)
 
     def open_step(
-        self, entry: str, signature: Signature, is_compiled: bool
+        self, entry: str, signature: Signature
     ) -> tuple[StepContext, Equipment, Tracer | None]:
         """Start measuring. The step's plan comes later, from ``plan_step``."""
         guard, options = self.guard, self.options
@@ -149,8 +148,8 @@ class Controller:
         statics, device, outstanding = guard.statics, guard.statics.device, outstanding_bytes()
         guard.headroom.note_start(device.read(), self._unfinished)
         self._unfinished = None
-        if outstanding:  # A compiled layer's level never comes down again.
-            outstanding = _round_up(outstanding) * (options.has_budget and not is_compiled)
+        if outstanding:
+            outstanding = _round_up(outstanding) * options.has_budget
         limits = guard.begin_step(outstanding)
         if self._plans.is_empty:
             self._settled.clear()
@@ -159,10 +158,7 @@ class Controller:
         if options.offloads and (self._link is None or self._link.device is not device):
             self._link = open_link(options, device)
         tape = Tape(device, self._parallel.regathers_weights, self._hazards)
-        # A tracer would see compiled code as one opaque operator.
-        traces = not is_compiled and (
-            must_learn or self._entries_mislead or (entry, signature) not in self._settled
-        )
+        traces = must_learn or self._entries_mislead or (entry, signature) not in self._settled
         device_limit = None if options.has_budget else guard.budget.device_limit
         assert guard.watch is not None
         equipment = Equipment(
@@ -173,7 +169,6 @@ class Controller:
             HeadRules.of(self.vocabulary, limits, device_limit, options.exact),
             self.engines.python_layers,
             self._segment,
-            is_compiled,
             self._parallel.allows_checkpoints and self._segment == 1,
             self._link,
             self.tiles.tiling,
@@ -181,7 +176,7 @@ class Controller:
             self._parallel.after_layer,
         )
         plan = self._first_plans[traces]
-        fields = entry, signature, limits, plan, traces, is_compiled, outstanding, must_learn
+        fields = entry, signature, limits, plan, traces, outstanding, must_learn
         tracer = Tracer(tape, statics.storage_ids(), guard.meter) if traces else None
         return StepContext(*fields), equipment, tracer
 
@@ -195,33 +190,36 @@ class Controller:
         if context.plan.prediction is not None and is_out_of_memory(error):
             self.guard.headroom.note_failure(context.plan.prediction)
 
-    def setting(self, context: StepContext) -> Setting:
-        statics, limits = self.guard.statics, self._with_room(context, context.limits)
-        autocast = autocast_dtype(statics.device.torch_device)
-        return Setting(statics.device, autocast, statics.form, limits)
-
     def _with_room(self, context: StepContext, limits: MemoryLimits) -> MemoryLimits:
         return self.guard.surprises.applied(limits, context.dims, context.signature.size)
 
     def plan_step(
-        self, context: StepContext, first: Wrapper, signature: Signature, args: Any, kwargs: Any
+        self,
+        context: StepContext,
+        first: Wrapper | None,
+        signature: Signature,
+        args: Any,
+        kwargs: Any,
     ) -> StepPlan:
-        """The plan for a step whose ``first`` layer is being called with these arguments."""
+        """The plan for a step whose ``first`` layer is being called with these arguments.
+
+        There is none if the compiler takes the layers in from outside.
+        """
         statics, budget = self.guard.statics, self.guard.budget
         flags, autocast = statics.device.kernel_flags(), autocast_dtype(statics.device.torch_device)
-        modes = first.module.training, autocast, flags, statics.form
-        context.form = context.entry, context.signature.form, first.name, signature.form, modes
+        modes = (first.module if first else self.model).training, autocast, flags, statics.form
+        place = first and (first.name, first.uncompiled is None)
+        context.form = context.entry, context.signature.form, place, signature.form, modes
         context.dims = context.signature.dims + signature.dims
         limits = self.guard.surprises.applied(context.limits, context.dims, context.signature.size)
         call = args, kwargs, statics.device, autocast
-        tiles = self.tiles.tiling is not None and self._needs_tiles(
-            context, limits, LayerCall(*call)
-        )
+        may_tile = self.tiles.tiling is not None and first is not None
+        tiles = may_tile and self._needs_tiles(context, limits, LayerCall(*call))
         if tiles:  # Steps with tiles are traced and planned apart from those without.
             context.form = context.form, Tiling
             self.tiles.prepare(LayerCall(*call))
         plan = self._plans.plan(context.form, context.dims, limits)
-        if plan.traces:
+        if plan.traces and first is not None:
             self.tiles.note_example(LayerCall(*call))
         shapes_change, self._dims = self._dims != context.dims, context.dims
         if context.must_learn:
@@ -244,6 +242,9 @@ class Controller:
             touch(self._settled, entry, _SETTLED_ENTRIES)
         if plan.prediction is not None and not plan.prediction.fits and not self._parallel.agrees:
             self._raise(self.guard.budget.check_step(plan.prediction, statics))
+        if first is not None and first.uncompiled and context.can_trace:
+            # ``torch.compile`` puts back the dispatch keys that it found, so the tracer must stay.
+            return replace(plan, traces=True)
         return plan
 
     def _needs_tiles(self, context: StepContext, limits: MemoryLimits, call: LayerCall) -> bool:
@@ -286,7 +287,7 @@ class Controller:
         if self._plans.awaits_trace(context.form):
             self._settled.clear()
         if planned is not None:
-            engines = self.engines.use(result, context.is_compiled)
+            engines = self.engines.use(result)
             self.reporter.show(planned, engines, guard.counting.shortfall)
         spent = time.perf_counter() - start
         if device.is_asynchronous:  # The device may hide it, as the clock will find.

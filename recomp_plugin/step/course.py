@@ -44,6 +44,15 @@ class Course:
             return plan.leanest
         return planned.program
 
+    def share(self, name: str) -> float | None:
+        """For the next call of a compiled graph under this name; None if the step has no plan."""
+        plan, planned = self.plan, self.plan.calls.get((name, self.counts.get(name, 0)))
+        if plan.prediction is None:
+            return None
+        if planned is None or (self.result.outgrown and plan.is_constrained):
+            return 0.0 if plan.is_constrained else None
+        return planned.program.share
+
     def with_checkpoint(
         self, program: LayerProgram, planned: PlannedCall | None, kind: type, is_safe: bool
     ) -> LayerProgram:

@@ -71,12 +71,9 @@ class Forwards:
         is_freed = not self._tokens or self._tokens[0]() is None
         return is_freed or (self.unhooked is not None and self.running is None)
 
-    def begin(self, is_unseen: bool) -> None:
-        """``is_unseen`` if it may run without any wrapper, as compiled code can."""
+    def begin(self) -> None:
         self.running, self.is_hooked = _Token(self), False
         self._tokens.append(weakref.ref(self.running, self._freed))
-        if is_unseen:
-            self.unhooked = self.running
 
     def hook(self, result: Any, also: Callable[[Any], None] | None = None) -> list[Tensor]:
         """Hook the outputs, to learn when backward arrives or the graph is freed."""

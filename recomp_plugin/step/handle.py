@@ -71,7 +71,7 @@ class Handle:
         self._reporter.on_step = on_step
         if log is not None:
             self._reporter.on_step = PerUpdate(log, updates.count, is_last).note
-        self._session = Session(controller, layers, outermost)
+        self._session = Session(controller, layers)
         self.evaluation = self._session.evaluation
 
     @property

@@ -15,15 +15,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
+from recomp_plugin._torch.compiler import count_as_compiled
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
 from recomp_plugin._torch.modules import Named
 from recomp_plugin.budget.headroom import is_out_of_memory
-from recomp_plugin.compiled.plans import CompiledPlans
+from recomp_plugin.compiled.compiler import Compiler
+from recomp_plugin.compiled.variants import Variant
 from recomp_plugin.errors import BudgetError
 from recomp_plugin.loss_head.projection import end_late_reads
 from recomp_plugin.loss_head.teacher import TeacherWatch
@@ -38,10 +39,14 @@ from recomp_plugin.step.forwards import Forwards, forget_outstanding
 from recomp_plugin.step.step import Step
 from recomp_plugin.tracing.signature import signature_of
 
+# The name of a graph that has taken layers in from outside.
+_INLINED = "compiled graph"
+_NO_ARGUMENTS = signature_of((), {})
+
 
 class Session:
-    def __init__(self, controller: Controller, layers: Named, outermost: nn.Module) -> None:
-        """With no ``layers``, the whole model is one. ``outermost`` is the model or its wrapper."""
+    def __init__(self, controller: Controller, layers: Named) -> None:
+        """With no ``layers``, the whole model is one."""
         self._step: Step | None = None
         self._context: StepContext | None = None
         self._controller = controller
@@ -56,18 +61,19 @@ class Session:
         self._thread = 0
         model = controller.model
         wrapped = layers or inside_compiler(whole_model(model))
+        names = [name for name, _ in wrapped]
+        self.compiler = Compiler(
+            self,
+            controller.options,
+            controller.notices,
+            lambda: controller.guard.statics.device,
+            names,
+        )
+        self._graphs_compiled = 0
         self._wrappers = [
             *(Wrapper(module, name, True, self) for name, module in wrapped),
             *(Wrapper(module, name, False, self) for name, module in entry_points(model, layers)),
         ]
-        self._compiled = CompiledPlans(
-            model,
-            controller.options,
-            controller.notices,
-            self._wrappers,
-            [name for name, _ in layers],
-            outermost,
-        )
         controller.vocabulary = vocabulary_of(model, wrapped)
         width = widest_outside(model, wrapped)
         self.evaluation = Evaluation(controller.guard, controller.options, width, controller.tiles)
@@ -86,6 +92,7 @@ class Session:
             wrapper.remove()
         if self._takeover is not None:
             self._takeover.remove()
+        self.compiler.remove()
         _stop_listening(self._listener)
         if self._step is not None:
             self._step.close()
@@ -187,9 +194,8 @@ class Session:
         return not self._model_depth and (is_said or not self._controller.model.training)
 
     def _takes_pass(self) -> bool:
-        is_compiled = self._context is not None and self._context.is_compiled
         is_own = self._thread == threading.get_ident() and current_pass() == -1
-        return is_own and not is_compiled and not why_not_record()
+        return is_own and not why_not_record()
 
     def _opens_step_for_pass(self) -> bool:
         """A pass without gradients may come first in a scope, as DPO's reference does."""
@@ -208,8 +214,6 @@ class Session:
             message = f"Recomputation steps aside for '{wrapper.name}': {obstacle}."
             self._controller.notices.warn(obstacle, message)
             return wrapper.original(*args, **kwargs)
-        if wrapper.enters_compiler:
-            self._compiled.notice(wrapper)
         try:
             step = self._step
             if not model_depth or step is None or step.forwards.running is None:
@@ -218,12 +222,21 @@ class Session:
             if not model_depth:
                 self._begin_call(step, wrapper, args, kwargs)
             self._model_depth, self._in_layer = model_depth + 1, wrapper.is_layer
-            if wrapper.is_layer:
-                signature = signature_of(args, kwargs)
-                if not step.is_planned:
-                    assert self._context is not None
-                    first = wrapper, signature, args, kwargs
-                    step.follow(self._controller.plan_step(self._context, *first))
+            signature = signature_of(args, kwargs) if wrapper.is_layer else _NO_ARGUMENTS
+            if wrapper.uncompiled and not (wrapper.is_layer and self._controller.tiles.tiling):
+                self._plan_at_entry(step)
+            elif wrapper.is_layer and not step.is_planned:
+                assert self._context is not None
+                step.follow(
+                    self._controller.plan_step(self._context, wrapper, signature, args, kwargs)
+                )
+            if wrapper.uncompiled and step.course.plan.tiles:  # Only eager code runs in tiles.
+                wrapper = wrapper.uncompiled
+                count_as_compiled()
+            if wrapper.uncompiled:
+                step.tape.work.recording_seconds += time.perf_counter() - start
+                output = step.run_compiled(wrapper, args, kwargs)
+            elif wrapper.is_layer:
                 if self._demand and step.course.plan.prediction is None and step.offloader:
                     call = step.result.calls, wrapper.name, signature
                     self._demand.before_layer(step.offloader, step.watch.meter, *call)
@@ -246,6 +259,30 @@ class Session:
             if not depth and self._step is not None:
                 self._step.end_forward()
 
+    def _step_for_graph(self) -> Step | None:
+        step, is_own = self._step, self._thread == threading.get_ident()
+        is_running = step is not None and step.is_open and step.forwards.running is not None
+        in_eager_layer = self._in_layer and self.compiler.layer is None
+        return step if is_running and is_own and not in_eager_layer else None
+
+    def next_share(self) -> float | None:
+        """How much the next compiled graph is to keep; None where no plan says."""
+        if current_pass() != -1 or why_not_record():
+            return 1.0
+        step = self._step_for_graph()
+        return None if step is None else step.course.share(self.compiler.layer or _INLINED)
+
+    def run_graph(self, variant: Variant, args: Any) -> Any:
+        start, step = time.perf_counter(), self._step_for_graph()
+        if step is None or current_pass() != -1 or why_not_record():
+            return variant.function(*args)
+        self._plan_at_entry(step)
+        return step.run_graph(self.compiler.layer or _INLINED, variant, args, start)
+
+    def _plan_at_entry(self, step: Step) -> None:
+        if not step.is_planned and self._context is not None:
+            step.follow(self._controller.plan_step(self._context, None, _NO_ARGUMENTS, (), {}))
+
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step
         self._teacher.stop()
@@ -257,20 +294,14 @@ class Session:
         if step is not None and step.forwards.lost_first:
             step.close()
         if step is None or not step.is_open:
-            # A batch that never led to a wrapper may have gone to compiled code.
-            missed = step is not None and not step.is_planned and self._entry == BATCH
             if self._kept is not None:
                 self._note_kept(None)
             self._context, equipment, tracer = self._controller.open_step(
-                entry, signature_of(args, kwargs), self._compiled.applies(missed)
+                entry, signature_of(args, kwargs)
             )
             step = self._step = Step(self._context.plan, equipment, tracer)
         step.begin_forward()
         return step
-
-    @property
-    def _entry(self) -> str | None:
-        return None if self._context is None else self._context.entry
 
     def _begin_call(self, step: Step, wrapper: Wrapper | None, args: Any, kwargs: Any) -> None:
         """An outermost call into the model; or with no ``wrapper``, a batch that code is given."""
@@ -278,12 +309,11 @@ class Session:
         assert context is not None
         if self._takeover is not None:
             self._takeover.refresh()
-        if context.is_compiled:
-            setting = self._controller.setting(context)
-            if (plan := self._compiled.plan_call(setting, wrapper, args, kwargs)) is not None:
-                context.plan = plan
-                step.follow(context.plan, reaches_loss=not self._compiled.is_whole)
-        elif step.result.calls and (wrapper is None or context.entry != BATCH):
+        # Dynamo picks a variant before any layer is heard of. Only tiles are worth waiting for one.
+        compiler = self.compiler
+        if compiler.graphs and (compiler.has_inlined or self._controller.tiles.tiling is None):
+            self._plan_at_entry(step)
+        if step.result.calls and (wrapper is None or context.entry != BATCH):
             step.course.later_forwards += 1
 
     def run_backward(self, backward: BackwardPass, run: Callable[[], Any]) -> Any:
@@ -318,11 +348,12 @@ class Session:
             if backward.keeps_graph:
                 self._note_kept(step.forwards)
                 guard.meter.read(guard.passing_bytes()[1])
-            if context.is_compiled:
-                context.is_preparing = self._compiled.review()
+            context.is_preparing = self.compiler.graphs != self._graphs_compiled
+            self._graphs_compiled = self.compiler.graphs
             try:
                 self._controller.learn(context, result)
             except BudgetError as error:
+                self.compiler.name_the_better_way()
                 self._note_failure(context, error)
                 raise
         return gradients

@@ -7,7 +7,6 @@ Invariant: once it is closed, by any route, it has left no patch, hook or mode b
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,8 +17,10 @@ from torch import nn
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass
+from recomp_plugin._torch.tensors import is_weight, tensors_in
 from recomp_plugin.budget.watch import StepWatch
-from recomp_plugin.compiled.tags import CompiledExecutor
+from recomp_plugin.compiled.run import GraphCall, TracedGraphs
+from recomp_plugin.compiled.variants import Variant
 from recomp_plugin.engines.calibration import plain_call_seconds
 from recomp_plugin.engines.checkpoint import CheckpointExecutor
 from recomp_plugin.engines.executor import Engine, Executor, LayerCall
@@ -30,7 +31,7 @@ from recomp_plugin.model.wrapper import Wrapper
 from recomp_plugin.offload.links import Link
 from recomp_plugin.offload.offloader import Offloader
 from recomp_plugin.planning.placement import ALL
-from recomp_plugin.planning.program import CHECKPOINTED, KEEP_ALL
+from recomp_plugin.planning.program import CHECKPOINTED
 from recomp_plugin.planning.step_plan import StepPlan, StepResult
 from recomp_plugin.step.clock import Clock, phases_of
 from recomp_plugin.step.course import Course
@@ -38,12 +39,11 @@ from recomp_plugin.step.forwards import Forwards
 from recomp_plugin.tape.tape import Tape
 from recomp_plugin.tiles.tiling import Tiling
 from recomp_plugin.tracing.repeats import generator_digest, note_other_draws
-from recomp_plugin.tracing.signature import Signature
+from recomp_plugin.tracing.signature import Signature, signature_of
 from recomp_plugin.tracing.tracer import Tracer
 
 _ALL_MEMORY = 1 << 50
 _PYTHON_ONLY = attrgetter("python_only")
-_COMPILED = CompiledExecutor()
 _IN_SEGMENT = "the layers of a sqrt segment share one engine"
 
 
@@ -59,7 +59,6 @@ class Equipment(NamedTuple):
     python_layers: Mapping[str, str]
     # Layers to a ``sqrt`` segment.
     segment: int
-    is_compiled: bool
     allows_checkpoints: bool
     # Where to offload to, if anywhere.
     link: Link | None
@@ -78,8 +77,9 @@ class Step:
         self.tape, self.watch, self._kit = equipment.tape, equipment.watch, equipment
         self.course, self.forwards = Course(plan, self.watch), Forwards(self.close)
         self.result = self.course.result
-        meter, is_compiled = self.watch.meter, equipment.is_compiled
-        self._loss = StepHead(equipment.head_rules, self.tape, meter, self.result, is_compiled)
+        self._loss = StepHead(equipment.head_rules, self.tape, self.watch.meter, self.result)
+        # How many modules that have entered the compiler are running.
+        self._in_compiler = 0
         self._offloader: Offloader | None = None
         self._tiling: Tiling | None = None
         self._python_only = ""
@@ -94,14 +94,15 @@ class Step:
     def _trace_with(self, tracer: Tracer | None) -> None:
         self._tracer = self._loss.tracer = tracer
         self._executor: Executor = self._kit.engine if tracer is None else TracingExecutor(tracer)
+        self._graphs = tracer and TracedGraphs(tracer)
 
-    def follow(self, plan: StepPlan, reaches_loss: bool = True) -> None:
-        self.course.plan, self.is_planned, self._loss.is_reachable = plan, True, reaches_loss
+    def follow(self, plan: StepPlan) -> None:
+        self.course.plan, self.is_planned = plan, True
         kit = self._kit
         if self._tracer is not None and not plan.traces:
             self._tracer.close()
             self._trace_with(None)
-        self.watch.follow(plan, kit.is_compiled)
+        self.watch.follow(plan)
         # Recipes reach across a segment, but not from one engine's tape into the other's.
         if kit.segment > 1 and (kit.python_layers or any(map(_PYTHON_ONLY, plan.calls.values()))):
             self._python_only = _IN_SEGMENT
@@ -113,14 +114,14 @@ class Step:
             self._tiling.begin_step(self._tracer is not None)
             self._tiling.start()
         # A step that outgrows its plan can only offload if its layers are recorded for that.
-        if (plan.offloads or plan.is_constrained) and not kit.is_compiled and kit.link is not None:
+        if (plan.offloads or plan.is_constrained) and kit.link is not None:
             self._offloader = Offloader(kit.link, self.tape, self._tracer)
         self._loss.follow(self.course.plan)
 
     def begin_forward(self) -> None:
         """Begin the outermost call into the model, or a whole ``training_step``."""
         patches.BACKWARD_ENTRY.hold(self)
-        self.forwards.begin(self._kit.is_compiled)
+        self.forwards.begin()
         if self._tracer is not None:
             self._tracer.begin_forward()
         if self._tiling is not None:
@@ -148,9 +149,28 @@ class Step:
             self.tape.work.recording_seconds += time.perf_counter() - start
             self.forwards.running = None
 
+    def run_compiled(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+        """A module that enters the compiler. Its graphs come to ``run_graph`` as they run."""
+        if self._loss.defers:
+            self._loss.enter_layer()
+        try:
+            self._in_compiler += 1
+            output = wrapper.original(*args, **kwargs)
+        finally:
+            self._in_compiler -= 1
+        if self._loss.defers and not self._in_compiler:
+            self._loss.leave_layer()
+        return output
+
+    def run_graph(self, name: str, variant: Variant, args: Any, start: float) -> Any:
+        """Each call of a compiled graph is planned as a layer."""
+        signature = signature_of([t for t in tensors_in(args) if not is_weight(t)], {})
+        call = GraphCall(name, variant, self._graphs)
+        return self.run_layer(call, signature, args, {}, None, start)
+
     def run_layer(
         self,
-        wrapper: Wrapper,
+        wrapper: Wrapper | GraphCall,
         signature: Signature,
         args: Any,
         kwargs: Any,
@@ -169,14 +189,15 @@ class Step:
         key = name, course.counts.get(name, 0)
         course.counts[name], result.calls, planned = key[1] + 1, number + 1, plan.calls.get(key)
         forward, can_checkpoint = wrapper.original, False
-        executor: Executor | None = _COMPILED
-        program = KEEP_ALL
-        if not wrapper.enters_compiler:
-            executor, program = self._executor, course.program(key, planned, signature)
+        executor: Executor | None = self._executor
+        program = course.program(key, planned, signature)
+        if isinstance(wrapper, GraphCall):
+            executor = wrapper
+        else:
+            module = wrapper.module
             if self._tiling is not None:
-                forward = partial(self._tiling.run_layer, wrapper.module, forward)
+                forward = partial(self._tiling.run_layer, module, forward)
             if takeover is not None:
-                module = wrapper.module
                 forward = partial(takeover.as_layer, module, forward)
                 can_checkpoint = kit.allows_checkpoints and takeover.was_checkpointed(module)
                 program = course.with_checkpoint(program, planned, type(module), can_checkpoint)
@@ -204,7 +225,7 @@ class Step:
             fields = key, forward, args, kwargs, signature, program, why, chained, later, buffers
             output = executor.run_layer(tuple.__new__(LayerCall, fields), tape, result)
             if can_checkpoint and self._tracer is not None:
-                kind = type(wrapper.module)
+                kind = type(module)
                 course.pins_much[kind] = self._tracer.offer_checkpoint(kind, output)
 
         if self._offloader is not None:
@@ -214,9 +235,9 @@ class Step:
             self._offloader.after_layer(output, trips)
         if result.outgrown and not was_outgrown:
             self._loss.follow(self.course.plan)
-        if kit.after_layer is not None:
-            kit.after_layer(tape, wrapper.module, output)
-        if self._loss.defers:
+        if kit.after_layer is not None and not isinstance(wrapper, GraphCall):
+            kit.after_layer(tape, module, output)
+        if self._loss.defers and not self._in_compiler:
             self._loss.leave_layer()
         # Hooks cost time, so they go where the graph begins and where the layers end.
         is_told_apart = plan.is_constrained or tape.device.is_asynchronous
@@ -300,16 +321,16 @@ class Step:
         """Call after the last backward."""
         start, result, kit, tracer = time.perf_counter(), self.result, self._kit, self._tracer
         plan, device = self.course.plan, self.tape.device
-        added = *kit.engine.added_seconds(self.tape), self._loss.host_seconds
+        added = *kit.engine.added_seconds(self.tape), self._loss.host_seconds, result.graph_seconds
         phases = phases_of(plan.prediction, device, *added)
         result.seconds, result.overhead_seconds = kit.clock.stop(phases, tracer is not None)
-        if kit.is_compiled and (plan.prediction is None or any(plan.prediction.choices)):
-            result.overhead_seconds = math.nan  # Replays are fused into backward.
         result.departed |= result.outgrown or 0 < result.calls < len(plan.calls)
         self.end_forward()
         if self._loss.head is not None:
             self._loss.close()
         if tracer is not None:
+            assert self._graphs is not None
+            self._graphs.finish()
             result.trace = tracer.finish()
             result.trace.call_seconds = device.is_asynchronous and plain_call_seconds()
             if self._tiling is not None:

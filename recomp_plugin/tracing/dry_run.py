@@ -80,7 +80,6 @@ def dry_run(
     forward: Forward = call,
     *,
     autocast: torch.dtype | None = None,
-    keep_values: bool = True,
     is_estimate: bool = False,
     loss: LossWatch | None = None,
     device: Device = CPU,
@@ -89,12 +88,11 @@ def dry_run(
 ) -> Trace:
     """Trace ``forward(model, *args, **kwargs)`` and a backward from its loss or its outputs.
 
-    Without ``keep_values``, masks and positions are as opaque to the model as they are under the
-    compiler. ``device`` is the CPU, or an imagined one.
+    ``device`` is the CPU, or an imagined one.
     """
 
     def run() -> Trace:
-        mode = ShapeMode(keep_values, is_estimate)
+        mode = ShapeMode(is_estimate)
         twin = Twin(model, mode.stand_in)
         tape = Tape(device, hazards=ObservedHazards(kernels=KnownKernels(replayable)))
         step = _DryStep(twin(model), tape, loss)

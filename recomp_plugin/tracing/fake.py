@@ -34,11 +34,10 @@ class ShapeMode(FakeMode):
     must build it when it cannot look, and that would overstate every layer.
     """
 
-    def __init__(self, keep_values: bool = True, is_estimate: bool = False) -> None:
+    def __init__(self, is_estimate: bool = False) -> None:
         """One that ``is_estimate`` has not been asked for by the user. Its routers spread the rows
         evenly, and it stops before a foreign kernel."""
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._keep_values = keep_values
         self._guesses_routes, self._decomposing = is_estimate, False
         if is_estimate:
             self.refuse_addresses()
@@ -59,7 +58,7 @@ class ShapeMode(FakeMode):
     def _stays_real(self, tensor: Tensor) -> bool:
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.numel() == 1
-        return self._keep_values and tensor.numel() <= _MOST_REAL_ELEMENTS
+        return tensor.numel() <= _MOST_REAL_ELEMENTS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

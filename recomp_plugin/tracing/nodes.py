@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
 
@@ -43,6 +43,14 @@ def _note_arrival(meter: Meter, node: Any, gradients: Any) -> None:
         meter.beside += _bytes(gradients[0])
 
 
+class GraphWatch(Protocol):
+    """See ``compiled/run.py``."""
+
+    def enter_node(self) -> None: ...
+
+    def exit_node(self) -> None: ...
+
+
 class NodeWatch:
     def __init__(
         self, mode: Mode, ledger: Ledger, meter: Meter | None, read: Callable[[], int]
@@ -52,6 +60,9 @@ class NodeWatch:
         # Sequence numbers of the nodes that traced code made, and when such code last ended.
         self.traced: list[range] = []
         self.gap_start = 0.0
+        # The same for each call of a compiled graph, whose nodes run unwatched.
+        self.graphs: list[tuple[range, GraphWatch]] = []
+        self._graph: GraphWatch | None = None
         # Bytes that untraced code, such as a loss outside the model, turned out to have saved.
         self.found_late = 0
         self._mode, self._read = mode, read
@@ -141,7 +152,10 @@ class NodeWatch:
             index = ledger.allocate(size, Origin.LOSS, time, time + 0.25, shape)
             ledger.trace.buffers[index].loss_heads = ways
             ledger.trace.loss_heads |= {LossHead.BLOCKS}
-        if not _is_mode_sensitive(node):
+        self._graph = next((own for made, own in self.graphs if number_of(node) in made), None)
+        if self._graph is not None:
+            self._graph.enter_node()
+        elif not _is_mode_sensitive(node):
             self._mode.start()
 
     def _receive(self, node: Any, gradients: Any) -> None:
@@ -160,11 +174,14 @@ class NodeWatch:
     def _exit(self, node: Any, gradients: Any, _: Any) -> None:
         ledger = self._ledger
         self.in_use.clear()
+        if self._graph is not None:
+            self._graph.exit_node()
         if not self._mode.stop():
             time = ledger.tick()
             for gradient in (t for t in tensors_in(gradients) if not isinstance(t, Deferred)):
                 ledger.gradient(local(gradient), time)
-                ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
+                if self._graph is None:
+                    ledger.allocate(_bytes(gradient), Origin.STEP, time, time + 0.25)
         for edge, gradient in zip(node.next_functions, gradients, strict=False):
             if gradient is None or edge in self._sums:
                 continue

@@ -73,9 +73,11 @@ class Timings:
         dtype = dense[0].dtype if multiplies and dense and dense[0].is_floating_point() else None
         self._calls[cost] = key, Work(moved * bool(flops), flops, dtype, 0.0)
 
-    def note_work(self, cost: int, work: Work, is_free_on_host: bool = False) -> None:
-        """Work that no call has timed."""
-        self._calls[cost] = cost, work
+    def note_work(
+        self, cost: int, work: Work, is_free_on_host: bool = False, key: Hashable = None
+    ) -> None:
+        """Work that no call has timed, unless by ``key``."""
+        self._calls[cost] = cost if key is None else key, work
         if is_free_on_host:
             self.note_time(cost, 0.0)
 

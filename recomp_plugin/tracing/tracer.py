@@ -107,13 +107,16 @@ class Tracer(Mode):
         chained: bool = False,
         forward: int = 0,
     ) -> Recorder:
+        return TracedLayer(self.notes, self.begin_call(key, signature, forward), program, chained)
+
+    def begin_call(self, key: tuple[str, int], signature: Signature, forward: int) -> TracedCall:
         inputs = [self.ledger.allocate(size, Origin.PLAN, NEVER, NEVER) for size in signature.sizes]
         call = TracedCall(key, signature.form, self.ledger.tick(), inputs, forward=forward)
         call.rows = signature.rows
         call.on_side_stream = self.tape.device.stream() != self.tape.stream
         self.trace.calls.append(call)
         self.notes.read_allocator()
-        return TracedLayer(self.notes, call, program, chained)
+        return call
 
     @contextmanager
     def backward(self, backward: BackwardPass) -> Iterator[None]:
