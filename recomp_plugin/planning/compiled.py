@@ -14,6 +14,11 @@ def variant_of(layer: Layer, choice: LayerPlan) -> TracedVariant:
     return layer.call.variants[layer.share(choice)]
 
 
+def has_run(layer: Layer, choice: LayerPlan) -> bool:
+    """False for a variant that no traced step has run."""
+    return not layer.call.variants or variant_of(layer, choice).is_measured
+
+
 def allocations(
     layer: Layer, choice: LayerPlan, deaths: Floats, resident: NDArray[np.bool_]
 ) -> tuple[list[Row], list[Row]]:

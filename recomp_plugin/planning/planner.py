@@ -7,6 +7,7 @@ never rests on an approximation.
 from __future__ import annotations
 
 import bisect
+import copy
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from recomp_plugin.config import Options
-from recomp_plugin.planning.compiled import leaner_than, variant_of
+from recomp_plugin.planning.compiled import has_run, leaner_than
 from recomp_plugin.planning.cut import Prices, attention_span, cut, sweep, up_to
 from recomp_plugin.planning.graph import (
     LAYER_OUTPUT,
@@ -38,6 +39,8 @@ from recomp_plugin.policies import Drops
 _CORRECTIONS = 5
 # A search is not corrected if its first answer is this much dearer than a plan in hand.
 _HOPELESS = 1.1
+# A plan compiles another graph only to save this share of the step.
+_WORTH_COMPILING = 0.01
 # Where the device must wait for the link, plans are made as if that were so many times faster.
 _SPEEDUPS = [*(1.25**power for power in range(1, 21)), 1e9]
 
@@ -78,8 +81,7 @@ class Prediction:
     @property
     def is_measured(self) -> bool:
         """Whether every variant of a compiled graph that it takes has run in a traced step."""
-        pairs = zip(self.planner.layers, self.choices, strict=True)
-        return all(variant_of(*pair).is_measured for pair in pairs if pair[0].call.variants)
+        return all(map(has_run, self.planner.layers, self.choices))
 
     @cached_property
     def plain(self) -> Profile:
@@ -245,6 +247,25 @@ class Planner:
 
         ``quickly`` accepts a plan that is a little dearer than the best.
         """
+        best = self._best(costs, limits, quickly)
+        if best.is_measured:
+            return best
+        known = self._without_compiling._best(costs, limits, quickly)  # noqa: SLF001
+        worth = _WORTH_COMPILING * self.pricing.step(costs)
+        return known if known.fits and known.price <= best.price + worth else best
+
+    @cached_property
+    def _without_compiling(self) -> Planner:
+        other = copy.copy(self)
+        menus = [
+            [entry for entry in menu if has_run(layer, entry.choice)] or menu
+            for layer, menu in zip(self.layers, self.search.menus, strict=True)
+        ]
+        other.preferred = [menu[0].choice for menu in menus]
+        other.search = Search(self.timeline, menus)
+        return other
+
+    def _best(self, costs: Costs, limits: MemoryLimits, quickly: bool) -> Prediction:
         exact = self._decide(self._exact_heads, costs, limits, quickly)
         if exact.fits or self.leanest_head is not LossHead.NEVER_MADE:
             return exact

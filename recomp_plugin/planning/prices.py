@@ -67,6 +67,11 @@ class Pricing:
         prices[self._fused] += LAST_RESORT * prices.sum()
         return prices
 
+    def step(self, costs: Costs) -> float:
+        """The price of plain training's step."""
+        prices = 1e9 * costs.seconds if self.is_timed(costs) else costs.flops
+        return float(prices.sum() - prices[self._trace.extra_costs].sum())
+
     def loss_costs(self, way: LossHead) -> Ints:
         """The entries of ``costs`` that this way adds to plain training."""
         costs = self._trace.loss_costs.items()

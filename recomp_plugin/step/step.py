@@ -94,7 +94,7 @@ class Step:
     def _trace_with(self, tracer: Tracer | None) -> None:
         self._tracer = self._loss.tracer = tracer
         self._executor: Executor = self._kit.engine if tracer is None else TracingExecutor(tracer)
-        self._graphs = tracer and TracedGraphs(tracer)
+        self._graphs = None if tracer is None else TracedGraphs(tracer)
 
     def follow(self, plan: StepPlan) -> None:
         self.course.plan, self.is_planned = plan, True
