@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from recomp_plugin._torch import composites, ddp, fsdp, functions, stand_ins, zero
+from recomp_plugin._torch import checkpoints, composites, ddp, fsdp, functions, stand_ins, zero
 from recomp_plugin._torch.patching import Attributes, PatchGroup
 
 FORWARD = "During a forward"
@@ -16,6 +16,7 @@ ATTACHED = "Until `remove()`, and only in distributed training"
 TRACING = "During a learning step; until `remove()` for a model that needs them"
 
 _TENSOR, _FUNCTION = "torch:Tensor", "torch.autograd.function"
+_CHECKPOINT = "torch.utils.checkpoint"
 
 BACKWARD_ENTRY = PatchGroup(
     Attributes(("torch.autograd", "_engine_run_backward", stand_ins.backward_entry)),
@@ -89,6 +90,16 @@ AUTOCAST_DEVICE = PatchGroup(
     "During a dry run",
     "Its tensors are on the CPU, so a forward's own autocast block for CUDA must apply there",
 )
+CHECKPOINTS = PatchGroup(
+    Attributes(
+        (_CHECKPOINT, checkpoints.CALLED_GENERATOR, checkpoints.non_reentrant),
+        (f"{_CHECKPOINT}:CheckpointFunction", "apply", checkpoints.reentrant),
+    ),
+    "Until `remove()`, and during a dry run",
+    "To take over a model's own calls of `checkpoint`, which looks these up however it was "
+    "imported. Calls that have nothing to do with the model run as before",
+    [f"{_CHECKPOINT}.{name}" for name in (checkpoints.GENERATOR, "CheckpointFunction.apply")],
+)
 COMPOSITE_OVERRIDES = PatchGroup(
     composites.CompositeOverrides(),
     TRACING,
@@ -148,6 +159,7 @@ TABLE = (
     AUTOCAST_DEVICE,
     BACKWARD_ENTRY,
     ALIASES,
+    CHECKPOINTS,
     COMPOSITE_OVERRIDES,
     DDP_FORWARD,
     FSDP_GROUPS,

@@ -7,6 +7,7 @@ from recomp_plugin.budget.guard import Guard
 from recomp_plugin.budget.limits import Budget
 from recomp_plugin.budget.statics import Statics
 from recomp_plugin.config import Options
+from recomp_plugin.model.reach import little_to_save
 from recomp_plugin.parallel.notices import Notices
 from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Prediction
@@ -69,6 +70,8 @@ def warn_of_layers(notices: Notices, prediction: Prediction) -> None:
         return
     if kernels := held_by_kernels(prediction):
         notices.warn("kernels", name_kernels(kernels))
+    elif message := little_to_save(prediction):
+        notices.warn("little to save", message)
     for call in prediction.planner.trace.calls:
         if call.has_checkpoint:
             message = f"Recomputation steps aside within '{call.key[0]}': {ALREADY_CHECKPOINTS}."

@@ -76,7 +76,7 @@ class Session:
             self._demand = Demand(layers, controller.options, controller.guard.room_before_failure)
         self._takeover = None
         if controller.options.rules.recomputes:
-            self._takeover = Takeover(model, wrapped)
+            self._takeover = Takeover(model, wrapped, controller.notices)
         self._listener = weakref.ref(self, _stop_listening)
         backward_listeners.append(self._listener)
         forget_outstanding()
@@ -204,8 +204,10 @@ class Session:
         if self._in_layer or (depth and self._thread != threading.get_ident()):
             return wrapper.original(*args, **kwargs)
         start = time.perf_counter()
-        if obstacle := ALREADY_CHECKPOINTS if current_pass() != -1 else why_not_record():
+        obstacle = ALREADY_CHECKPOINTS if current_pass() != -1 else why_not_record()
+        if obstacle and not (self._takeover and self._takeover.lift()):
             message = f"Recomputation steps aside for '{wrapper.name}': {obstacle}."
+            message += " The budget is not enforced there." * self._controller.options.has_budget
             self._controller.notices.warn(obstacle, message)
             return wrapper.original(*args, **kwargs)
         if wrapper.enters_compiler:

@@ -178,7 +178,9 @@ class Step:
             if takeover is not None:
                 module = wrapper.module
                 forward = partial(takeover.as_layer, module, forward)
-                can_checkpoint = kit.allows_checkpoints and takeover.was_checkpointed(module)
+                can_checkpoint = kit.allows_checkpoints and takeover.was_checkpointed(
+                    module, args, kwargs
+                )
                 program = course.with_checkpoint(program, planned, type(module), can_checkpoint)
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not tape.has_anchors():

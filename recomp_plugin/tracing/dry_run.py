@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recomp_plugin._torch import patches
+from recomp_plugin._torch import checkpoints, patches
 from recomp_plugin._torch.autograd import BackwardPass, unpatched_backward
 from recomp_plugin._torch.fake import LOGGER, NEEDS_DATA
 from recomp_plugin._torch.listeners import current
@@ -150,13 +150,15 @@ def _undisturbed() -> Iterator[None]:
 
 
 @contextmanager
-def _autocast_on_cpu(holder: object) -> Iterator[None]:
+def _as_dry_run(holder: object) -> Iterator[None]:
     try:
         patches.AUTOCAST_DEVICE.hold(holder)
+        patches.CHECKPOINTS.hold(holder)
         current.is_dry_run = True
         yield
     finally:
         current.is_dry_run = False
+        patches.CHECKPOINTS.release(holder)
         patches.AUTOCAST_DEVICE.release(holder)
 
 
@@ -177,6 +179,7 @@ class _DryStep:
                 if self._tracer.layer is None and self._loss is not None:
                     self._loss.leave_layer()  # A teacher's logits may follow.
                 return forward(*args, **kwargs)
+            checkpoints.lift_regions()
             signature, key = signature_of(args, kwargs), (name, self._counts[name])
             self._counts[name] += 1
             recorder = self._tracer.recorder(key, signature, KEEP_ALL)
@@ -198,7 +201,7 @@ class _DryStep:
                 loss.tracer = tracer
                 loss.start()
             casts = torch.autocast("cpu", autocast, enabled=autocast is not None)
-            with casts, OnDevice(tracer.tape.device is not CPU), _autocast_on_cpu(self):
+            with casts, OnDevice(tracer.tape.device is not CPU), _as_dry_run(self):
                 result = forward(self._model, *args, **kwargs)
                 if loss is not None:  # The sum that stands in for a loss is none of the model's.
                     loss.end_forward()
