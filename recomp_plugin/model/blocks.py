@@ -160,9 +160,11 @@ class _Tree:
         in_series: set[nn.Module] = set()
         for peers in classes.values():
             stages = self._stages_among(peers, is_list)
-            if is_list and len(stages) > 1:
+            if len(stages) > 1 if is_list else is_stage and isinstance(peers[0], _LISTS):
                 # Beside other stages, so is one whose blocks are unlike, or that has only one.
                 stages += [p for p in peers if self._are_most(self._largest_list(p, False), p)]
+                in_series.update(stages)
+            elif len(stages) > 1 and not isinstance(peers[0], _LISTS):
                 in_series.update(stages)
             others = [peer for peer in peers if peer not in stages]
             kinds = Counter(map(self.kind, others))

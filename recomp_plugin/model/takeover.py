@@ -50,6 +50,10 @@ _ADVANCED_TWICE = (
     "such as '{name}' twice a step. The plugin has taken it over, so in the layers they now "
     "advance once, as in plain training."
 )
+_BYPASSED = (
+    "The model checkpoints the parts of '{name}' without calling it, so the plugin cannot take that "
+    "over, and no budget is enforced there. Name modules that are called, with layers=..."
+)
 
 
 @dataclass
@@ -72,16 +76,15 @@ class _Thread(threading.local):
 class Takeover:
     def __init__(self, model: nn.Module, layers: Named, notices: Notices) -> None:
         self.thread, self._notices = _Thread(), notices
-        self._layers = {module for _, module in layers}
+        self._layers = {module: name or type(module).__name__ for name, module in layers}
+        self.has_run_layer = False
         # Whether layers must run through ``as_layer``, which others are spared.
         self.is_active = any(mentions_checkpoint(layer.forward) for layer in self._layers)
         self._is_announced = self._was_reentrant = False
         # Classes whose forward has been seen to do nothing outside its own checkpoint.
         self._self_checkpointing: set[type] = set()
         # Layers whose buffers have yet to be watched through a call.
-        self._unwatched = {
-            layer: name for name, layer in layers if any(map(_has_buffers, layer.modules()))
-        }
+        self._unwatched = {m for m in self._layers if any(map(saved_buffers, m.modules()))}
         self._repeatable = {
             layer for layer in self._layers if not any(map(_may_have_state, layer.modules()))
         }
@@ -151,7 +154,7 @@ class Takeover:
 
     def _covers(self, module: nn.Module) -> bool:
         """Whether it is a layer, or holds one."""
-        return not self._layers.isdisjoint(module.modules())
+        return not self._layers.keys().isdisjoint(module.modules())
 
     def lift(self) -> bool:
         """A layer, or a module around it, is being called. Lift any checkpoints that enclose it."""
@@ -162,6 +165,8 @@ class Takeover:
 
     def note_region(self, region: checkpoints.Region, function: Any, args: Sequence[Any]) -> None:
         call = self.thread.in_layer
+        if not self.has_run_layer:
+            self._warn_if_bypassed(function)
         if call is not None and _is_around_all(call, function, args) and region.is_innermost:
             region.lift()
             call.region = region
@@ -170,13 +175,23 @@ class Takeover:
     def claims_reentrant(self, function: Any, args: Sequence[Any]) -> bool:
         if (call := self.thread.in_layer) is not None:
             return _is_around_all(call, function, args)
+        if not self.has_run_layer:
+            self._warn_if_bypassed(function)
         is_free = current_pass() == -1 and checkpoints.may_lift()
         return is_free and any(map(self._covers, modules_behind((function, *args))))
+
+    def _warn_if_bypassed(self, function: Any) -> None:
+        """As ``checkpoint_sequential`` does to a layer that is an ``nn.Sequential``."""
+        reached = set(modules_behind((function,)))
+        for layer, name in self._layers.items() if not any(map(self._covers, reached)) else ():
+            if not reached.isdisjoint(layer.modules()):
+                self._notices.warn("bypassed", _BYPASSED.format(name=name))
 
     def run_reentrant(self, run: Callable[[], Any], args: Sequence[Any]) -> Any:
         """``run`` stands for a reentrant checkpoint, which only follows the tensors that it is
         given, and returns, one by one."""
-        self._was_reentrant, output = True, run()
+        self._was_reentrant = True
+        output = run()
         followed = output if isinstance(output, tuple) else (output,)
         if not any(isinstance(each, torch.Tensor) and each.requires_grad for each in args):
             followed = ()
@@ -220,11 +235,12 @@ class Takeover:
         return output
 
     def _compare_buffers(self, layer: nn.Module, before: dict[str, Any]) -> None:
-        prefix, after = self._unwatched.pop(layer, ""), _stamps(layer)
+        self._unwatched.discard(layer)
+        after = _stamps(layer)
         changed = [name for name in before if before[name][1:] != after.get(name, ())[1:]]
         if changed and self._is_enclosed(layer):
             self._unwatched.clear()
-            name = f"{prefix}.{changed[0]}".lstrip(".")
+            name = f"{self._layers[layer]}.{changed[0]}"
             if self._was_reentrant:
                 self._notices.warn("buffers", _ADVANCED_TWICE.format(kind="reentrant ", name=name))
             else:
@@ -268,10 +284,6 @@ def _is_around_all(call: _Call, function: Any, args: Sequence[Any]) -> bool:
         module is call.layer or set(module.parameters()) >= set(call.layer.parameters())
         for module in modules_behind((function, *args))
     )
-
-
-def _has_buffers(module: nn.Module) -> bool:
-    return bool(saved_buffers(module))
 
 
 def _stamps(layer: nn.Module) -> dict[str, Any]:

@@ -224,6 +224,8 @@ class Session:
                 signature = signature_of(args, kwargs)
                 if not step.is_planned:
                     assert self._context is not None
+                    if self._takeover is not None:
+                        self._takeover.has_run_layer = True
                     first = wrapper, signature, args, kwargs
                     step.follow(self._controller.plan_step(self._context, *first))
                 if self._demand and step.course.plan.prediction is None and step.offloader:

@@ -241,13 +241,17 @@ def dual(model, step):
 
 
 AROUND = {
-    "checkpoint": (checkpointed(False), mean_square),
-    "reentrant checkpoint": (checkpointed(True), mean_square),
     "save_on_cpu": (Stack, offloaded),
     "func.grad": (Stack, functional_gradient),
     "vmap": (Stack, lambda model, step: torch.vmap(model)(batch(step)).square().mean()),
     "forward mode": (Stack, dual),
 }
+
+
+@pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_around_the_layers_are_taken_over(reentrant):
+    check(checkpointed(reentrant), ("selective", "full"))
 
 
 @pytest.mark.parametrize("name", AROUND)

@@ -7,11 +7,9 @@ import pytest
 import torch
 import transformers
 from engines import attach
-from support import GPT, Measured, checkpointed, count_in_step, tokens
+from support import GPT, Measured, count_in_step, tokens
 from test_kernels import PURE, setup
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
-from recomp_plugin import RecomputeWarning
 
 pytestmark = pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 
@@ -186,12 +184,3 @@ def test_all_that_checkpoint_takes_is_accepted(engine, name):
     with attach(model, max_rho=4):
         assert all(Measured(model, lambda: model(x)).equals(plain) for _ in range(3))
         assert count_in_step(lambda: model(x), "addmm") == 4 * len(model.blocks)
-
-
-def test_any_other_checkpointing_gets_a_notice():
-    model, batch = GPT(), tokens()
-    with checkpointed(model.blocks):
-        own = Measured(model, lambda: model(batch, batch))
-        with pytest.warns(RecomputeWarning, match="already checkpoints"), attach(model) as handle:
-            assert Measured(model, lambda: model(batch, batch)).equals(own)
-    assert "plain training" not in str(handle.plan)
