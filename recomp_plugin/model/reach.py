@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from recomp_plugin.planning.foreign import always_kept
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.sizes import MIB, format_bytes
 
@@ -17,7 +18,9 @@ def little_to_save(prediction: Prediction) -> str:
     if saved < max(MIB, peak / 2) or prediction.bare_peak < enough:
         return ""
     lowest = planner.learning(prediction.costs, prediction.limits)
-    if lowest.bare_peak < enough:
+    # No choice of layers helps with what cannot be replayed, and the plan gives the reason for that.
+    kept = prediction.costs.sizes[list(always_kept(lowest))].sum()
+    if lowest.bare_peak - kept < enough:
         return ""
     if 2 * lowest.kept_bytes > saved:
         cause = (

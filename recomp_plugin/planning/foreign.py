@@ -10,18 +10,24 @@ from recomp_plugin.planning.planner import Prediction
 _WORTH_NAMING = 0.1
 
 
-def held_by_kernels(prediction: Prediction) -> dict[str, int]:
-    """Bytes by name, the most first; empty unless they are over a tenth of the activations."""
-    trace, names = prediction.planner.trace, {}
+def always_kept(prediction: Prediction) -> set[int]:
+    """The buffers that layers make for their own use, and that no replay could make again."""
+    trace, found = prediction.planner.trace, set()
     for layer, choice in zip(prediction.planner.layers, prediction.choices, strict=True):
         graph = layer.graph
         for value in () if isinstance(choice, Checkpoint) else graph.kept(graph.everything):
             index = int(layer.buffers[graph.values[value].buffer])
             buffer = trace.buffers[index]
-            if buffer.kernel and layer.call.start < buffer.born and buffer.died < layer.call.end:
-                names[index] = buffer.kernel
+            if layer.call.start < buffer.born and buffer.died < layer.call.end:
+                found.add(index)
+    return found
+
+
+def held_by_kernels(prediction: Prediction) -> dict[str, int]:
+    """Bytes by name, the most first; empty unless they are over a tenth of the activations."""
     sizes: Counter[str] = Counter()
-    for index, name in names.items():
-        sizes[name] += int(prediction.costs.sizes[index])
+    for index in sorted(always_kept(prediction)):
+        if name := prediction.planner.trace.buffers[index].kernel:
+            sizes[name] += int(prediction.costs.sizes[index])
     is_large = sizes.total() > _WORTH_NAMING * prediction.profile.activation_peak
     return dict(sizes.most_common()) if is_large else {}

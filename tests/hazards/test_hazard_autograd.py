@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from engines import attach
+from engines import assert_ran
 from hazard_kit import HIDDEN, WIDTH, Stack, batch, check, mean_square, torch_state
 from torch import nn
 from torch.autograd import forward_ad
@@ -251,7 +252,8 @@ AROUND = {
 @pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_around_the_layers_are_taken_over(reentrant):
-    check(checkpointed(reentrant), ("selective", "full"))
+    runs = check(checkpointed(reentrant), ("selective", "full"), frees=0)
+    assert_ran(runs["full"].plan)
 
 
 @pytest.mark.parametrize("name", AROUND)

@@ -241,7 +241,7 @@ def test_backward_can_come_after_remove(way, reentrant):
     assert Measured(net, removed).equals(plain)
 
 
-@pytest.mark.parametrize(("way", "slack"), [("module", 1.1), ("within", 1.6)])
+@pytest.mark.parametrize(("way", "slack"), [("module", 1.05), ("within", 1.5)])
 def test_a_layer_with_an_unknown_kernel_can_stay_checkpointed(way, slack):
     """That a layer checkpoints all of itself is only known once the first of its class has run."""
 
@@ -260,12 +260,12 @@ def test_a_layer_with_an_unknown_kernel_can_stay_checkpointed(way, slack):
             return x + self.down(Unknown.apply(self.up(self.norm(x))))
 
     net, plain = setup(way, False, WithKernel)
-    budget = int(slack * Measured(net, net.loss).peak)
-    with warnings.catch_warnings(), attach(net, activation_budget=budget):
+    most = int(slack * Measured(net, net.loss).peak)
+    with warnings.catch_warnings(), attach(net, policy="full"):
         warnings.filterwarnings("ignore", "What these kernels")
         for _ in range(3):
             step = Measured(net, net.loss)
-            assert step.equals(plain) and step.peak <= budget < 0.85 * plain.peak
+            assert step.equals(plain) and step.peak <= most < 0.6 * plain.peak
 
 
 class Dense(Block):
