@@ -6,6 +6,7 @@ It exits with 1 if a family misses its budget or plain training's gradients.
 
 import argparse
 import contextlib
+import gc
 import io
 import warnings
 from collections.abc import Callable
@@ -114,12 +115,12 @@ class Outcome(NamedTuple):
         return self.is_exact and self.budgeted is not None and self.budgeted <= SLACK * self.own
 
 
-def build(name: str, device: str, batch: int = 8, **settings: Any) -> Family:
+def build(name: str, device: str, batch: int = 8) -> Family:
     torch.manual_seed(0)
     if name not in DIFFUSERS:
         import timm
 
-        model = timm.create_model(name, num_classes=10, **settings).to(device).train()
+        model = timm.create_model(name, num_classes=10).to(device).train()
         images = torch.randn(batch, *model.pretrained_cfg["input_size"], device=device)
         return Family(model, lambda: model(images).square().mean(), model.set_grad_checkpointing)
     import diffusers
@@ -131,7 +132,7 @@ def build(name: str, device: str, batch: int = 8, **settings: Any) -> Family:
     return Family(model, lambda: model(**inputs).sample.square().mean(), switch)
 
 
-def compare(family: Family, steps: int = 3) -> Outcome:
+def compare(family: Family, steps: int = 3, slack: float = SLACK) -> Outcome:
     parameters = list(family.model.parameters())
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter)
@@ -150,7 +151,7 @@ def compare(family: Family, steps: int = 3) -> Outcome:
     with warnings.catch_warnings(record=True) as said, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
         try:
-            with attach(family.model, activation_budget=int(SLACK * own)):
+            with attach(family.model, activation_budget=int(slack * own)):
                 for _ in range(steps):
                     peak, gradients = step()
                     peaks.append(peak)
@@ -169,6 +170,8 @@ def main() -> None:
     given = parser.parse_args()
     rows, holds = [], True
     for name in given.names:
+        gc.collect()
+        torch.cuda.empty_cache()  # Blocks that another model left would be handed out whole.
         family = build(name, given.device, given.batch)
         layers, outcome = len(find_layers(family.model)), compare(family)
         ratio = "refused" if outcome.budgeted is None else f"{outcome.budgeted / outcome.own:.2f}"

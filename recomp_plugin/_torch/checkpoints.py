@@ -1,9 +1,9 @@
 """Reach into a running call of ``torch.utils.checkpoint.checkpoint``, however it was imported.
 
 Nobody can tell beforehand what a closure will run. So a checkpoint starts as usual, and is *lifted*
-when a layer turns up in it: its saved-tensor hooks come off until it ends. What it had saved by then
-is still recomputed by torch, which stops at the last of those tensors. A reentrant checkpoint has no
-graph to keep, so it is first turned into one that is not reentrant.
+when a layer turns up in it: its saved-tensor hooks come off until it ends. What it had saved by
+then is still recomputed by torch, which stops at the last of those tensors. A reentrant checkpoint
+has no graph to keep, so it is first turned into one that is not reentrant.
 
 Dynamo does not trace into ``checkpoint``, so it meets none of this.
 Invariant: a checkpoint that no owner claims and no layer runs in behaves as it does unpatched.
@@ -86,7 +86,13 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+# By their ids.
+owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+
+
+def _owners() -> list[Owner]:
+    """Listed in one go, since another thread may attach meanwhile."""
+    return [owner for reference in owners.valuerefs() if (owner := reference()) is not None]
 
 
 def lift_regions() -> bool:
@@ -126,7 +132,7 @@ def non_reentrant(original: Function) -> Function:
         try:
             try:
                 regions.append(region)
-                for owner in list(owners):
+                for owner in _owners():
                     owner.note_region(region, function, args[0] if _PACKS_ARGUMENTS else args[5:])
                 yield
             finally:
@@ -149,7 +155,7 @@ def reentrant(original: Function) -> Any:
             run = partial(module.checkpoint, function, *args, **options)
             if current.is_dry_run:
                 return run()
-            for owner in list(owners):
+            for owner in _owners():
                 if owner.claims_reentrant(function, args):
                     return owner.run_reentrant(run, args)
         return original(*given)

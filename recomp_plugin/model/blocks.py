@@ -174,7 +174,7 @@ class _Tree:
                 counts[peer] = kinds[self.kind(peer)] if is_odd else len(peers)
         for name, child in children:
             is_whole = self.matrices(child) > 1
-            # A ModuleList is looped over, even if its blocks are unlike, or one that shares weights.
+            # A ModuleList is looped over, even if its blocks are unlike, or it has only one.
             looped = isinstance(module, nn.ModuleList) and (len(classes) > 1 or is_whole)
             is_named = type(child).__name__ in self.hints or self.kind(child) in self.known
             stands_alone = is_whole and (is_named or (is_stage and is_list))

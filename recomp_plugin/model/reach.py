@@ -1,4 +1,4 @@
-"""Notice that the layers that were found, or chosen, leave recomputation next to nothing to save."""
+"""Notice that the layers that were found, or chosen, leave next to nothing to save."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.sizes import MIB, format_bytes
 
 _LEAST_SAVING = 0.1
+# A tensor after the last layer that is this much of the peak is taken for logits.
+_LOGITS_SHARE = 0.125
 
 
 def little_to_save(prediction: Prediction) -> str:
@@ -18,9 +20,13 @@ def little_to_save(prediction: Prediction) -> str:
     if saved < max(MIB, peak / 2) or prediction.bare_peak < enough:
         return ""
     lowest = planner.learning(prediction.costs, prediction.limits)
-    # No choice of layers helps with what cannot be replayed, and the plan gives the reason for that.
+    # No choice of layers helps with what cannot be replayed, and the plan says why that is kept.
     kept = prediction.costs.sizes[list(always_kept(lowest))].sum()
     if lowest.bare_peak - kept < enough:
+        return ""
+    trace, back = planner.trace, planner.trace.backward_start
+    late = [i for i, each in enumerate(trace.buffers) if trace.last_layer_end < each.born < back]
+    if prediction.costs.sizes[late].max(initial=0) > _LOGITS_SHARE * peak:
         return ""
     if 2 * lowest.kept_bytes > saved:
         cause = (

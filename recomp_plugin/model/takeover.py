@@ -2,8 +2,8 @@
 
 transformers, diffusers and torch's wrapper each call a function that they keep in an attribute, and
 get a stand-in there. Flags stay on, since a checkpointing layer also switches its KV cache off. A
-direct call of torch's ``checkpoint`` is lifted (``_torch/checkpoints.py``) if a layer runs in it, or
-if a layer hands it its own input and weights.
+direct call of torch's ``checkpoint`` is lifted (``_torch/checkpoints.py``) if a layer runs in it,
+or if a layer hands it its own input and weights.
 Invariant: the original still runs wherever no layer would be recorded in its place.
 """
 
@@ -51,8 +51,8 @@ _ADVANCED_TWICE = (
     "advance once, as in plain training."
 )
 _BYPASSED = (
-    "The model checkpoints the parts of '{name}' without calling it, so the plugin cannot take that "
-    "over, and no budget is enforced there. Name modules that are called, with layers=..."
+    "The model checkpoints the parts of '{name}' without calling it, so the plugin cannot take "
+    "that over, and no budget is enforced there. Name modules that are called, with layers=..."
 )
 
 
@@ -101,7 +101,7 @@ class Takeover:
         self.refresh()
         self._release = weakref.finalize(self, patches.CHECKPOINTS.release, id(self))
         patches.CHECKPOINTS.hold(id(self))
-        checkpoints.owners.add(self)
+        checkpoints.owners[id(self)] = self
 
     def refresh(self) -> None:
         """A trainer may switch checkpointing on again at any time, with a new function."""
@@ -127,7 +127,7 @@ class Takeover:
             )
 
     def remove(self) -> None:
-        checkpoints.owners.discard(self)
+        checkpoints.owners.pop(id(self), None)
         self._release()
         while self._stand_ins:
             self._stand_ins.pop().remove()
@@ -250,13 +250,13 @@ class Takeover:
         self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """As it ran in forward, though checkpointing may have been switched, or put back, since."""
-        changes, is_removed = _bypasses(layer), self not in checkpoints.owners
+        changes, is_removed = _bypasses(layer), id(self) not in checkpoints.owners
         if has_class(layer, "GradientCheckpointingLayer"):
             changes.append((vars(layer), "gradient_checkpointing", True))
         before = [(table, name, table.get(name)) for table, name, _ in changes]
         try:
             patches.CHECKPOINTS.hold(id(changes))
-            checkpoints.owners.add(self)
+            checkpoints.owners[id(self)] = self
             for table, name, value in changes:
                 table[name] = value
             return forward(*args, **kwargs)
@@ -264,7 +264,7 @@ class Takeover:
             for table, name, value in before:
                 table[name] = value
             if is_removed:
-                checkpoints.owners.discard(self)
+                checkpoints.owners.pop(id(self), None)
             patches.CHECKPOINTS.release(id(changes))
 
 
@@ -273,9 +273,9 @@ def _is_among(tensor: torch.Tensor, others: Sequence[Any]) -> bool:
 
 
 def _is_around_all(call: _Call, function: Any, args: Sequence[Any]) -> bool:
-    """Whether a checkpoint within a layer is given the layer's input, and can reach all its weights.
+    """Whether a checkpoint within a layer is given its input, and can reach all its weights.
 
-    Any other may be there to take a part in chunks, which holds less than replaying the layer would.
+    Any other may be there to work in chunks, which holds less than replaying the layer would.
     """
     given = tensors_in(args)
     if call.region is not None or not (given and _is_among(given[0], tensors_in(call.inputs))):

@@ -204,6 +204,8 @@ class Session:
         if self._in_layer or (depth and self._thread != threading.get_ident()):
             return wrapper.original(*args, **kwargs)
         start = time.perf_counter()
+        if self._takeover is not None:
+            self._takeover.has_run_layer |= wrapper.is_layer
         obstacle = ALREADY_CHECKPOINTS if current_pass() != -1 else why_not_record()
         if obstacle and not (self._takeover and self._takeover.lift()):
             message = f"Recomputation steps aside for '{wrapper.name}': {obstacle}."
@@ -224,8 +226,6 @@ class Session:
                 signature = signature_of(args, kwargs)
                 if not step.is_planned:
                     assert self._context is not None
-                    if self._takeover is not None:
-                        self._takeover.has_run_layer = True
                     first = wrapper, signature, args, kwargs
                     step.follow(self._controller.plan_step(self._context, *first))
                 if self._demand and step.course.plan.prediction is None and step.offloader:

@@ -7,8 +7,7 @@ import warnings
 
 import pytest
 import torch
-from engines import attach
-from engines import assert_ran
+from engines import assert_ran, attach
 from hazard_kit import HIDDEN, WIDTH, Stack, batch, check, mean_square, torch_state
 from torch import nn
 from torch.autograd import forward_ad
