@@ -18,7 +18,8 @@ from recomp_plugin.tape.borrowed import LayerBuffers
 
 
 class Owner(Protocol):
-    compiler: Compiler
+    @property
+    def compiler(self) -> Compiler | None: ...
 
     def run(self, wrapper: Wrapper, args: Any, kwargs: Any) -> Any: ...
 
@@ -39,7 +40,7 @@ class Wrapper(StandIn):
         self.is_layer = is_layer
         self.owner: Owner | None = owner
         # Names the owner to code that dynamo traces, which guards on it.
-        self.mark = owner.compiler.mark if is_layer else ""
+        self.mark = owner.compiler.mark if is_layer and owner.compiler else ""
         self.buffers = (is_layer and LayerBuffers(module)) or None
         super().__init__(module, "forward", None)
         self._function = None if self.was_own else type(module).forward
@@ -59,7 +60,7 @@ class Wrapper(StandIn):
             self.original = types.MethodType(self._function, self.module)
         if self.owner is None:
             return self.original(*args, **kwargs)
-        if compiler.get_callback() not in (None, False):
+        if compiler.get_callback() not in (None, False) and self.owner.compiler:
             # The session works outside the compiler, which is let in again for the forward.
             callback = compiler.set_callback(None)
             try:

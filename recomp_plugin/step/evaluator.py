@@ -29,6 +29,8 @@ from recomp_plugin.tiles.need import Need
 
 
 class Evaluator:
+    compiler = None
+
     def __init__(
         self,
         model: nn.Module,

@@ -199,7 +199,9 @@ class Step:
                 forward = partial(self._tiling.run_layer, module, forward)
             if takeover is not None:
                 forward = partial(takeover.as_layer, module, forward)
-                can_checkpoint = kit.allows_checkpoints and takeover.was_checkpointed(module)
+                can_checkpoint = kit.allows_checkpoints and takeover.was_checkpointed(
+                    module, args, kwargs
+                )
                 program = course.with_checkpoint(program, planned, type(module), can_checkpoint)
             # With anchors about, keep recording: this layer might modify one.
             if program.keeps_everything and self._tracer is None and not tape.has_anchors():

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from engines import attach
+from engines import assert_ran, attach
 from hazard_kit import HIDDEN, WIDTH, Stack, batch, check, mean_square, torch_state
 from torch import nn
 from torch.autograd import forward_ad
@@ -241,13 +241,18 @@ def dual(model, step):
 
 
 AROUND = {
-    "checkpoint": (checkpointed(False), mean_square),
-    "reentrant checkpoint": (checkpointed(True), mean_square),
     "save_on_cpu": (Stack, offloaded),
     "func.grad": (Stack, functional_gradient),
     "vmap": (Stack, lambda model, step: torch.vmap(model)(batch(step)).square().mean()),
     "forward mode": (Stack, dual),
 }
+
+
+@pytest.mark.filterwarnings("error::recomp_plugin.RecomputeWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_around_the_layers_are_taken_over(reentrant):
+    runs = check(checkpointed(reentrant), ("selective", "full"), frees=0)
+    assert_ran(runs["full"].plan)
 
 
 @pytest.mark.parametrize("name", AROUND)
