@@ -115,7 +115,7 @@ class Outcome(NamedTuple):
         return self.is_exact and self.budgeted is not None and self.budgeted <= SLACK * self.own
 
 
-def build(name: str, device: str, batch: int = 8) -> Family:
+def build(name: str, device: str, batch: int = 2) -> Family:
     torch.manual_seed(0)
     if name not in DIFFUSERS:
         import timm
@@ -166,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*TIMM, *DIFFUSERS], help="or any timm model")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--batch", type=int, default=8, help="for timm's models")
+    parser.add_argument("--batch", type=int, default=2, help="for timm's models")
     given = parser.parse_args()
     rows, holds = [], True
     for name in given.names:
