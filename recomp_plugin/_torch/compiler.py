@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -29,6 +30,26 @@ def never_compile(function: F, *, callees: bool = True) -> F:
     strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
     _frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+class Resuming(functools.partial[Any]):
+    """Calls ``function`` with dynamo on again, whose ``callback`` had been taken off."""
+
+    callback: Any
+
+    def __new__(cls, function: Callable[..., Any], callback: Any) -> Resuming:
+        self = super().__new__(cls, function)
+        self.callback = callback
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        before = set_callback(self.callback)
+        try:
+            return self.func(*self.args, *args, **self.keywords | kwargs)
+        finally:
+            set_callback(before)
+
+    never_compile(__call__, callees=False)
 
 
 def is_compiler_working() -> bool:

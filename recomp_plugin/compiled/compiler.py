@@ -23,7 +23,6 @@ from recomp_plugin.compiled.variants import Family, Part, Variant
 from recomp_plugin.config import Options
 from recomp_plugin.devices import Device
 from recomp_plugin.parallel.notices import Notices
-from recomp_plugin.policies import Drops
 
 # The FLOPs of a matmul that take as long as moving a byte: on an H100, and on a few cores.
 FLOPS_PER_BYTE = {True: 250, False: 16}
@@ -129,8 +128,7 @@ class Compiler:
         try:
             patches.PARTITIONER.hold(job)
         except AttributeError:
-            if self._options.has_budget or self._options.drops is Drops.EVERYTHING:
-                budget = _COARSE[job.is_one_layer]
+            budget = _COARSE[job.is_one_layer]
         try:
             current.partition = job
             with partitioner.settings(budget):

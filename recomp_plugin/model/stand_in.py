@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from recomp_plugin._torch.compiler import never_compile
+
 
 class StandIn:
     """Calls ``around`` with the original method, and then the call's own arguments."""
@@ -28,6 +30,8 @@ class StandIn:
         if self.around is None:
             return self.original(*args, **kwargs)
         return self.around(self.original, *args, **kwargs)
+
+    never_compile(__call__, callees=False)
 
     def __getattr__(self, name: str) -> Any:
         """``torch.export`` and TorchScript read ``forward`` as a function."""

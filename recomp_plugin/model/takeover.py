@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recomp_plugin._torch import checkpoints, patches
 from recomp_plugin._torch.autograd import current_pass, next_node_number
-from recomp_plugin._torch.compiler import get_callback
+from recomp_plugin._torch.compiler import Resuming, get_callback, never_compile, set_callback
 from recomp_plugin._torch.modes import why_not_record
 from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION, Named, has_class, saved_buffers
 from recomp_plugin._torch.tensors import tensors_in, version_of
@@ -91,8 +91,9 @@ class Takeover:
         modules = list(model.modules())
         self._hosts = [m for m in modules if hasattr(m, "gradient_checkpointing")]
         self._tables = list(map(vars, self._hosts))
+        self._inside = {m for layer in self._layers for m in layer.modules()}
         self._stand_ins = [
-            StandIn(m, _WRAPPER_FUNCTION, self._around)
+            self._stand_in(m, _WRAPPER_FUNCTION)
             for m in modules
             if has_class(m, "CheckpointWrapper")
         ]
@@ -110,7 +111,7 @@ class Takeover:
         self._stand_ins = [each for each in self._stand_ins if each.is_in_place]
         for host, function in zip(self._hosts, map(_FUNCTION_OF, self._tables), strict=True):
             if function is not None and not isinstance(function, StandIn):
-                self._stand_ins.append(StandIn(host, CHECKPOINT_FUNCTION, self._around))
+                self._stand_ins.append(self._stand_in(host, CHECKPOINT_FUNCTION))
         self._functions = list(map(_FUNCTION_OF, self._tables))
         is_on = any(getattr(host, "gradient_checkpointing", False) for host in self._hosts)
         if self._has_wrappers or (is_on and self._stand_ins):
@@ -132,9 +133,23 @@ class Takeover:
         while self._stand_ins:
             self._stand_ins.pop().remove()
 
-    def _around(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _stand_in(self, host: nn.Module, name: str) -> StandIn:
+        return StandIn(host, name, self._within_layer if host in self._inside else self._around)
+
+    def _within_layer(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or get_callback() not in (None, False):
+            return _directly(original, *args, **kwargs)
+        return self._around(original, *args, **kwargs)
+
+    def _around(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # The plan sets the tags on a layer's nodes aside.
             return original(*args, **kwargs)
+        if args and (callback := get_callback()) not in (None, False):
+            try:  # Dynamo could not trace the checkpoint. It is let in again behind that.
+                set_callback(None)
+                return self._around(original, Resuming(args[0], callback), *args[1:], **kwargs)
+            finally:
+                set_callback(callback)
         if self.thread.in_layer:
             return self._bypass(original, args, kwargs)
         module = module_of(args[0] if args else kwargs.get("function"))
@@ -146,6 +161,9 @@ class Takeover:
             return self._bypass(original, args, kwargs)
         finally:
             self.thread.is_enclosed = before
+
+    never_compile(_within_layer, callees=False)
+    never_compile(_around, callees=False)
 
     def _bypass(self, original: Any, args: Any, kwargs: Any) -> Any:
         if _setting(original, kwargs, "use_reentrant"):
@@ -331,3 +349,6 @@ def _directly(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*given, **kwargs)
     with context:
         return function(*given, **kwargs)
+
+
+never_compile(_directly, callees=False)
