@@ -18,6 +18,7 @@ from torch import fx
 
 from recomp_plugin._torch.compiler import constant_while_tracing
 from recomp_plugin._torch.listeners import CompileListener, current
+from recomp_plugin._torch.modes import unrecorded
 
 Function = Callable[..., Any]
 MODULE = "torch._functorch.partitioners"
@@ -110,9 +111,10 @@ def backend_call(original: Function) -> Function:
             partial(original, output, graph, inputs, *rest, **kwargs),
         )
         listener = current.compiler if marks is None else marks.listener
-        if listener is None or output.export:
-            return run()
-        return listener.compile(graph, inputs, run, 0 if marks is None else marks.count)
+        with unrecorded():  # Under DDP, dynamo leaves dispatch modes on while it compiles.
+            if listener is None or output.export:
+                return run()
+            return listener.compile(graph, inputs, run, 0 if marks is None else marks.count)
 
     return call
 

@@ -8,6 +8,7 @@ Invariant: no graph break is added, and none of the model's Python runs twice.
 from __future__ import annotations
 
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -17,6 +18,7 @@ from torch import fx
 
 from recomp_plugin._torch import compiler, partitioner, patches
 from recomp_plugin._torch.listeners import current
+from recomp_plugin._torch.modules import COMPILED_CHILD
 from recomp_plugin.compiled.joint import Joint
 from recomp_plugin.compiled.menu import menus
 from recomp_plugin.compiled.variants import Family, Part, Variant
@@ -153,13 +155,22 @@ class Compiler:
 
     def name_the_better_way(self) -> None:
         if self.has_several:
-            parent = self._layers[0].rpartition(".")[0].removeprefix("_orig_mod.")
+            path = re.sub(r"\.(\d+)", r"[\1]", f"model.{self._layers[0]}".rpartition(".")[0])
+            path = path.replace(f".{COMPILED_CHILD}", "")
             self._notices.warn(
                 "compiled whole",
-                "Offload, tiles and the savings in the loss cannot reach into a model that is "
-                "compiled as a whole. To get them, compile its layers instead: "
-                f"`for layer in model.get_submodule({parent!r}): layer.compile()`.",
+                "The model is compiled as a whole, so offload and tiles cannot reach its layers, "
+                "and a loss within the graph keeps its logits. To get those savings, compile with "
+                f"`for layer in {path}: layer.compile()` instead.",
             )
+
+    def step_aside(self) -> None:
+        compiler.count_as_compiled()
+        self._notices.warn(
+            "uncompiled tiles",
+            "The step only fits in tiles (exact=False), so its layers run uncompiled. Raise the "
+            "budget, or add offload, to have them compiled.",
+        )
 
 
 class _Job:

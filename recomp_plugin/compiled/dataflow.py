@@ -78,15 +78,6 @@ class Dataflow:
         return found
 
     @cached_property
-    def activations(self) -> set[int]:
-        """The values that a matmul has made, or that follow from such."""
-        found: set[int] = set()
-        for node in self.nodes:
-            if node.kind is Kind.MATMUL or not found.isdisjoint(node.reads):
-                found.update(node.makes)
-        return found
-
-    @cached_property
     def _backward(self) -> list[int]:
         return [i for i, node in enumerate(self.nodes) if node.phase is Phase.BACKWARD]
 

@@ -86,6 +86,11 @@ class Joint:
         self._layers = dict.fromkeys(self._forward, 0) if is_one_layer else self._find_layers()
         self._fuses = partitioner.fusion_test()
         self._overwritten = partitioner.overwritten_inputs(graph)
+        # Torch saves a generator's state in the wrong place if it saves objects too.
+        inputs = graph.find_nodes(op="placeholder")
+        self._may_draw = all(
+            partitioner.is_symbolic(n) or tensors_in(n.meta.get("val")) for n in inputs
+        )
         # The layers that the model checkpoints.
         self.checkpointed: set[int] = set()
         for node in graph.nodes:
@@ -163,6 +168,8 @@ class Joint:
         if op is None or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
             return False
         if not self._overwritten.isdisjoint(node.all_input_nodes) or partitioner.needs_data(node):
+            return False
+        if op.draws(node.args) and not self._may_draw:
             return False
         if op.func.namespace == "prims":  # Inductor's draws are functions of a seed, which is kept.
             return not (op.random or op.written_arguments)

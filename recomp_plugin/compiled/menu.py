@@ -96,10 +96,12 @@ class _Layer:
             pin = "" if node.can_replay and not leaves else "kept"
             ops.append(Op(node.operator, node.kind, reads, makes, pin=pin))
         saves = (v for v in values if v in flow.gradients or read_outside(v) - {Phase.FORWARD})
+        # Weights look like other inputs here, but only a batched product can be attention's.
+        factors = [op.inputs[: 1 if _is_plain_product(op) else None] for op in ops]
         span, scores = find_attention(
-            [(op.kind, op.name, op.inputs, op.outputs) for op in ops],
+            [(op.kind, op.name, own, op.outputs) for op, own in zip(ops, factors, strict=True)],
             [math.prod(self._sizes.shapes[value]) for value in values],
-            [value not in flow.activations for value in values],
+            [False] * len(values),
         )
         return Graph(
             tuple(ops),
@@ -144,6 +146,10 @@ class _Layer:
             for choice in chosen
         ]
         return Menu(entries, chosen.index(wanted))
+
+
+def _is_plain_product(op: Op) -> bool:
+    return op.kind is Kind.MATMUL and not op.name.endswith("bmm")
 
 
 def _thinned(choices: Iterable[Choice], wanted: Choice, prices: Prices) -> list[Choice]:

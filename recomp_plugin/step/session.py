@@ -18,7 +18,6 @@ import torch
 
 from recomp_plugin._torch import patches
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
-from recomp_plugin._torch.compiler import count_as_compiled
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
 from recomp_plugin._torch.modules import Named
@@ -236,7 +235,7 @@ class Session:
                 )
             if wrapper.uncompiled and step.course.plan.tiles:  # Only eager code runs in tiles.
                 wrapper = wrapper.uncompiled
-                count_as_compiled()
+                self.compiler.step_aside()
             if wrapper.uncompiled:
                 step.tape.work.recording_seconds += time.perf_counter() - start
                 output = step.run_compiled(wrapper, args, kwargs)
