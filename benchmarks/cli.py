@@ -14,7 +14,7 @@ import torch
 from benchmarks import plot, results, table
 from benchmarks.measure import measure
 from benchmarks.peers import EAGER, PEERS
-from benchmarks.suites import CASES, SUITES, Case
+from benchmarks.suites import CASES, GPU_SUITES, SUITES, Case
 from benchmarks.workloads import size_of
 
 _DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -89,7 +89,7 @@ def _log(line: str) -> None:
 
 def _run(case: Case, device: torch.device, engine: str, command: str) -> results.Result:
     # Results from a GPU stand beside those from the processor.
-    tag = "" if device.type == "cpu" or case.suite == "gpu" else f"-{device.type}"
+    tag = "" if device.type == "cpu" or case.suite in GPU_SUITES else f"-{device.type}"
     _log(case.name + tag)
     size = size_of(case.workload, **{key: getattr(case, key) for key in _DIMENSIONS})
     rows = measure(case, device, case.rounds, _log, engine)
@@ -130,8 +130,8 @@ def main(argv: list[str]) -> int:
     path, device, cases = args.out / f"{_STEM}.json", torch.device(args.device), _cases(args)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch. Use --device cpu.")
-    if device.type == "cpu" and any(case.suite == "gpu" for case in cases) and not args.layers:
-        parser.error("The gpu suite needs CUDA. To try it on CPU, set --layers and --sequence.")
+    if device.type == "cpu" and any(case.suite in GPU_SUITES for case in cases) and not args.layers:
+        parser.error("That suite needs CUDA. To try it on CPU, set --layers and --sequence.")
     try:  # before hours of measuring, not after
         args.out.mkdir(parents=True, exist_ok=True)
         stored = results.load(path)

@@ -10,13 +10,15 @@ import io
 import math
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor.utils import fresh_cache
 
 import recomp_plugin
 from benchmarks.memory import allocator_peak
@@ -51,11 +53,16 @@ class _Bench:
         self.running: list[_Contender] = []
         self.reference: list[torch.Tensor] = []
         self.handles = ExitStack()
+        self.is_compiled = False
+
+    def twin(self) -> Workload:
+        workload = self.base.twin()
+        for layer in workload.layers if self.is_compiled else ():
+            layer.compile()
+        return workload
 
     def add_plain(self) -> Row:
-        row, workload = Row("plain", "plain"), self.base.twin()
-        self._reset()
-        self.reference = [bits.clone() for bits in self._outcome(workload.step())]
+        row, workload = Row("plain", "plain"), self.twin()
         self._admit(row, workload)
         return row
 
@@ -68,7 +75,7 @@ class _Bench:
 
     def add_plugin(self, name: str, matches: str | None = None, **options: Any) -> None:
         row = Row(name, "plugin", matches=matches, budget_bytes=options.get("activation_budget"))
-        workload = self.base.twin()
+        workload = self.twin()
         with redirect_stdout(io.StringIO()):  # every handle prints its plan
             handle = self.handles.enter_context(
                 recomp_plugin.attach(workload.model, engine=self.engine, **options)
@@ -78,15 +85,31 @@ class _Bench:
             self.running[-1].handle, row.engine = handle, handle.plan.engine
             row.predicted_peak_bytes = handle.plan.activation_peak_bytes
 
+    def add_lowest(self) -> None:
+        workload = self.twin()
+        with (
+            redirect_stdout(io.StringIO()),
+            recomp_plugin.attach(workload.model, activation_budget=1 << 20),
+        ):
+            try:
+                workload.step()
+                return
+            except recomp_plugin.BudgetError as error:
+                minimum = error.minimum_bytes
+        self.add_plugin("plugin, lowest budget", activation_budget=minimum)
+
     def _admit(self, row: Row, workload: Workload, *failures: type[Exception]) -> None:
         """Warm up, checking every step, then measure the peak of one more."""
         self.log(f"  {row.name}")
         self.rows.append(row)
-        start = time.perf_counter()
+        start, began = time.perf_counter(), time.monotonic()
         try:
-            steps = [self._checked_step(workload) for _ in range(_WARM_UP_STEPS)]
-            row.warm_up_seconds = time.perf_counter() - start
-            steps.append(self._checked_step(workload))
+            with fresh_cache() if self.is_compiled else nullcontext():
+                steps = [self._checked_step(workload)]
+                row.first_step_seconds = time.monotonic() - began
+                steps += [self._checked_step(workload) for _ in range(_WARM_UP_STEPS - 1)]
+                row.warm_up_seconds = time.perf_counter() - start
+                steps.append(self._checked_step(workload))
         except failures as error:
             row.error = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             return
@@ -99,7 +122,9 @@ class _Bench:
         self._reset()
         losses: list[torch.Tensor] = []
         peak = allocator_peak(lambda: losses.append(workload.step()), self.device)
-        pairs = zip(self._outcome(losses[0]), self.reference, strict=True)
+        outcome = self._outcome(losses[0])
+        self.reference = self.reference or [bits.clone() for bits in outcome]
+        pairs = zip(outcome, self.reference, strict=True)
         return peak, all(torch.equal(ours, plain) for ours, plain in pairs)
 
     def _reset(self) -> None:
@@ -169,6 +194,11 @@ def measure(
     )
     base.zero_gradients()
     bench = _Bench(base, device, engine, log)
+    bench.is_compiled = case.is_compiled
+    if case.is_compiled and (simulator := sys.modules.get("simgpu")) is not None:
+        simulator.time_compiled_kernels()
+    if case.is_compiled:  # Or the first contender would pay for starting the compiler.
+        torch.compile(torch.sin)(torch.ones(8, device=device, requires_grad=True)).sum().backward()
     with bench.handles:
         plain = bench.add_plain()
         assert plain.peak_bytes is not None
@@ -187,11 +217,15 @@ def measure(
         if case.below_full is not None and (full := peaks.get("full")) is not None:
             budget = int(case.below_full * full)
             bench.add_plugin(f"plugin at {case.below_full:g} × full", activation_budget=budget)
+        if case.is_compiled:
+            bench.add_lowest()
         bench.time(rounds)
     if any(name in COMPILED for name in case.peers):
         torch.compiler.reset()  # or the next case would run into Dynamo's limit on recompiling
     # There is nothing to be equal to if two plain runs differ, or a simulator leaves values out.
-    if not plain.exact or (device.type == "cuda" and os.environ.get("SIM_VALUES") == "small"):
+    # Compiled variants differ by rounding.
+    lacks_values = device.type == "cuda" and os.environ.get("SIM_VALUES") == "small"
+    if not plain.exact or lacks_values or case.is_compiled:
         for row in bench.rows:
             row.exact = None
     return bench.rows

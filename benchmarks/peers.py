@@ -51,7 +51,7 @@ def _compile(workload: Workload, budget: float) -> None:
         from torch._functorch import config
         from torch._inductor.compile_fx import compile_fx
 
-        with config.patch(activation_memory_budget=budget):
+        with config.patch(activation_memory_budget=float(budget)):
             return compile_fx(graph, inputs)
 
     # Layer by layer, as torchtitan does: one graph for the whole model holds every weight's
@@ -69,6 +69,6 @@ EAGER: dict[str, Callable[[Workload], None]] = {
     "sac-attention": partial(_checkpoint, context_fn=partial(_selective_contexts, None)),
 }
 COMPILED: dict[str, Callable[[Workload], None]] = {
-    f"compile-{budget}": partial(_compile, budget=budget) for budget in (0.5, 0.1)
+    f"compile-{budget}": partial(_compile, budget=budget) for budget in (0.5, 0.2, 0.1, 0)
 }
 PEERS = EAGER | COMPILED

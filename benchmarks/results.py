@@ -22,6 +22,7 @@ class Row:
     seconds: float | None = None
     median_seconds: float | None = None
     warm_up_seconds: float | None = None
+    first_step_seconds: float | None = None  # by the wall clock; if compiled, from an empty cache
     exact: bool | None = None  # loss and gradients, at every checked step; None if not judged
     error: str | None = None
     engine: str | None = None

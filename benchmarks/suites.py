@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.gpu_models import GPU_MODELS
-from benchmarks.peers import EAGER, PEERS
+from benchmarks.peers import EAGER
 from benchmarks.workloads import MAIN, size_of
 
 
@@ -25,6 +25,8 @@ class Case:
     max_rho: float | None = None
     # Whether ``policy="full"`` is measured too.
     full_policy: bool = False
+    # Whether plain training and the plugin have their layers compiled, as the peers then do.
+    is_compiled: bool = False
     rounds: int = 9
 
 
@@ -34,8 +36,9 @@ def _grown(workload: str, dimension: str, factor: int) -> Case:
 
 
 _GPU_PEERS = ("full", "every-2", "sac-matmul", "sac-half")
+_COMPILED_PEERS = ("compile-0.5", "compile-0.2", "compile-0")
 _CASES = [
-    *(Case(name, "main", name, tuple(PEERS)) for name in MAIN),
+    *(Case(name, "main", name, (*EAGER, "compile-0.5", "compile-0.1")) for name in MAIN),
     # With no peers, there is time for the many rounds that a difference of 2% takes to show.
     *(Case(f"{name}-alone", "overhead", name, (), idle=True) for name in MAIN),
     Case("large-vocab", "limits", "large-vocab", tuple(EAGER), below_full=0.75),
@@ -47,6 +50,11 @@ _CASES = [
     _grown("llama-flash", "layers", 10),
     _grown("llama-flash", "sequence", 4),
     *(Case(name, "gpu", name, _GPU_PEERS, rounds=5) for name in GPU_MODELS),
+    *(
+        Case(f"{name}-compiled", "compiled", name, _COMPILED_PEERS, is_compiled=True, rounds=3)
+        for name in ("llama-1b", "vit-large")
+    ),
 ]
 CASES = {case.name: case for case in _CASES}
+GPU_SUITES = ("gpu", "compiled")
 SUITES = tuple(dict.fromkeys(case.suite for case in _CASES))

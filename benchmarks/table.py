@@ -80,6 +80,11 @@ def section(result: Result) -> str:
             for row in result.rows
             if row.name.startswith(("plugin, max_rho", "plugin, policy")) and not row.error
         ]
+    if result.suite == "compiled":
+        firsts = (
+            f"{row.name} {row.first_step_seconds:.0f}" for row in result.rows if not row.error
+        )
+        notes.append(f"- Seconds to the first step, from an empty cache: {'; '.join(firsts)}.")
     notes += [f"- {row.name} did not run. {row.error}" for row in result.rows if row.error]
     notes += [f"- {promise}." for promise in result.broken_promises()]
     engines = "".join({f" Engine: {row.engine}." for row in result.rows if row.engine})

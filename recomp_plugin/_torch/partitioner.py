@@ -56,6 +56,13 @@ def needs_backward(graph: fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
+def writes_inputs(graph: fx.GraphModule) -> bool:
+    """Norms update their running statistics without counting a version."""
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    is_counted = any(isinstance(value, torch.Tensor) and value._version for value in values)
+    return is_counted or any(name in graph.code for name in ("batch_norm", "instance_norm"))
+
+
 # Layers within a larger graph.
 
 
@@ -150,13 +157,12 @@ def bucket_end(original: Function) -> Function:
 # During a compile.
 
 
-def settings(budget: float | None) -> AbstractContextManager[Any]:
+def always_asked() -> AbstractContextManager[Any]:
     """A hit in AOTAutograd's cache would skip the partitioner. Inductor's own cache stays on."""
     from torch._functorch import config
 
-    changes: dict[str, Any] = {} if budget is None else {"activation_memory_budget": budget}
     found: AbstractContextManager[Any] = config.patch(  # type: ignore[attr-defined]
-        enable_autograd_cache=False, enable_remote_autograd_cache=False, **changes
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
     )
     return found
 

@@ -11,10 +11,12 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Protocol
 
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
 from recomp_plugin._torch import compiler, partitioner, patches
 from recomp_plugin._torch.listeners import current
@@ -31,8 +33,6 @@ FLOPS_PER_BYTE = {True: 250, False: 16}
 # With no budget, a first step is compiled as the policy asks if that keeps under this share of the
 # free memory. That spares it a second compile.
 _AMPLE = 0.5
-# The compiler's own budgets, for a graph of one layer and of several, where it cannot be told more.
-_COARSE = {True: 0.0, False: 0.3}
 _NO_HOOK = (
     "This version of torch, or this backend of torch.compile, does not let the plugin choose what "
     "compiled layers save. {} Compile with the default backend, or leave the layers uncompiled."
@@ -103,11 +103,14 @@ class Compiler:
             return backend()
         share, symbols = runner.next_share(), partitioner.symbols_of(graph)
         job = _Job(self, share, self.layer is not None, layers > 1 and bool(symbols))
+        writes = partitioner.writes_inputs(graph)
         function = self._run_backend(job, graph, inputs, backend)
         if not job.family.parts and not partitioner.needs_backward(graph):
             return function
         if not job.family.parts:
-            held = "A budget is held coarsely, and refused if they exceed it."
+            held = "A budget is held coarsely: a layer that is compiled alone is recomputed whole."
+            if (job.is_one_layer or layers == 1) and not writes:
+                function = partial(checkpoint, function, use_reentrant=False)
             self._notices.warn("no hook", _NO_HOOK.format(held))
         family = self._families.setdefault(job.family.key, job.family)
         picks = family.picks(share)
@@ -126,14 +129,11 @@ class Compiler:
     def _run_backend(
         self, job: _Job, graph: fx.GraphModule, inputs: Any, backend: Callable[[], Any]
     ) -> Any:
-        budget = None
-        try:
+        with suppress(AttributeError):
             patches.PARTITIONER.hold(job)
-        except AttributeError:
-            budget = _COARSE[job.is_one_layer]
         try:
             current.partition = job
-            with partitioner.settings(budget):
+            with partitioner.always_asked():
                 return partitioner.with_partitioner(backend(), graph, inputs)
         finally:
             current.partition = None

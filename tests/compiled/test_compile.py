@@ -6,43 +6,11 @@ import itertools
 import lightning
 import pytest
 import torch
-import transformers
+from compiled_kit import Counting, each_layer, each_layer_wrapped, in_place, whole
 from support import GPT, Measured, tokens
-from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.utils import guard_failures
 
-from recomp_plugin import BudgetError, RecomputeWarning, SelectiveRecompute, attach
-
-
-class Counting:
-    def __init__(self, backend="aot_eager"):
-        torch.compiler.reset()
-        self.backend, self.graphs = lookup_backend(backend), 0
-
-    def __call__(self, graph, inputs):
-        self.graphs += 1
-        return self.backend(graph, inputs)
-
-
-def whole(model, backend):
-    return torch.compile(model, backend=backend)
-
-
-def in_place(model, backend):
-    model.compile(backend=backend)
-    return model
-
-
-def each_layer(model, backend):
-    for block in model.blocks:
-        block.compile(backend=backend)
-    return model
-
-
-def each_layer_wrapped(model, backend):
-    for index, block in enumerate(model.blocks):
-        model.blocks[index] = torch.compile(block, backend=backend)
-    return model
+from recomp_plugin import SelectiveRecompute, attach
 
 
 def three_steps(model, loss, backend):
@@ -69,9 +37,9 @@ def gpt_steps(compile_, backend, early=False, **options):
 @pytest.mark.parametrize(
     ("compile_", "backend", "early"),
     [
-        (whole, "eager", True),
+        pytest.param(whole, "eager", True, marks=pytest.mark.slow),
         (whole, "aot_eager", False),
-        (in_place, "eager", False),
+        pytest.param(in_place, "eager", False, marks=pytest.mark.slow),
         (each_layer, "aot_eager", True),
         (each_layer_wrapped, "eager", False),
     ],
@@ -83,37 +51,6 @@ def test_it_stays_compiled_and_frees_memory(compile_, backend, early):
     assert step.peak < 0.85 * plain.peak
     # Neither backend fuses kernels, so here even the bits agree.
     assert step.equals(plain)
-
-
-def llama_steps(backend, **options):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        num_hidden_layers=4,
-        hidden_size=32,
-        intermediate_size=96,
-        num_attention_heads=2,
-        vocab_size=64,
-    )
-    backend, batch = Counting(backend), tokens(4, 128)
-    model = whole(transformers.LlamaForCausalLM(config), backend)
-    if options:
-        attach(model, **options)
-    return three_steps(model, lambda: model(batch, labels=batch).loss, backend), backend.graphs
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_llamas_peak_falls_with_its_budget(backend):
-    plain, plain_graphs = llama_steps(backend)
-    peaks = [plain.peak]
-    for share in (0.85, 0.55):
-        budget = int(share * plain.peak)
-        step, graphs = llama_steps(backend, activation_budget=budget)
-        assert graphs == plain_graphs
-        assert step.peak <= budget
-        torch.testing.assert_close(step.state, plain.state)
-        peaks.append(step.peak)
-    assert all(high > low for high, low in itertools.pairwise(peaks))
 
 
 def test_other_models_handles_come_and_go_without_a_compile():
@@ -136,14 +73,6 @@ def test_other_models_handles_come_and_go_without_a_compile():
 
 
 @pytest.mark.slow
-def test_the_minimum_of_a_refusal_holds():
-    with pytest.raises(BudgetError) as refusal:
-        gpt_steps(whole, "aot_eager", activation_budget="50kB")
-    minimum = refusal.value.minimum_bytes
-    assert gpt_steps(whole, "aot_eager", activation_budget=minimum)[0].peak <= minimum
-
-
-@pytest.mark.slow
 def test_changing_lengths_do_not_compile_again_and_again():
     backend, model = Counting("eager"), GPT(layers=2, width=32)
     model = whole(model, backend)
@@ -151,23 +80,8 @@ def test_changing_lengths_do_not_compile_again_and_again():
         for length in (16, 24, 48, 96, 128, 32, 120, 64, 100):
             batch = tokens(2, length)
             assert Measured(model, lambda batch=batch: model(batch, batch)).peak <= 3e6
-    # One for the first length, one for any length, and at most two rises of level.
+    # One for the first length, one for any length, and at most two more variants of that.
     assert backend.graphs <= 4
-
-
-def test_a_layer_that_breaks_the_graph_is_named_once():
-    def run(**options):
-        model, batch = GPT(layers=2, width=32), tokens()
-        model.blocks[0].up.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-        model = whole(model, Counting("eager"))
-        if options:
-            attach(model, **options)
-        return [Measured(model, lambda: model(batch, batch)) for _ in range(2)][-1]
-
-    with pytest.warns(RecomputeWarning, match="breaks the graph") as caught:
-        step = run(policy="full")
-    assert sum(warning.category is RecomputeWarning for warning in caught) == 1
-    assert step.equals(run())
 
 
 class Lit(lightning.LightningModule):

@@ -356,8 +356,36 @@ def refusals_by_name():
         train(partial(fsdp, inner=["mlp"]), {}, early=True)
 
 
+def compiled_layers(net):
+    for block in net.blocks:
+        block.compile(backend="aot_eager")
+    return net
+
+
+def check_compiled(spread):
+    """Layers of over a MiB each, so that the compiler would cut them at DDP's buckets."""
+    torch.compiler.reset()
+    how = {"size": {"width": 160, "depth": 3}, "lengths": (128,) * 2}
+    plain, plain_peak = measured(train, spread, **how)
+    budget = int(0.85 * min(on_every_rank(plain_peak)))
+    run, peak = measured(train, spread, {"memory_budget": budget}, **how)
+    torch.compiler.reset()
+    assert run.refusal is None and peak <= budget and run.plan.engine == "compiler"
+    assert_same(run.weights, plain.weights)
+
+
+def compiled_under_ddp():
+    check_compiled(lambda net: torch.compile(ddp(net, bucket_cap_mb=1), backend="aot_eager"))
+
+
+def compiled_under_fsdp():
+    check_compiled(lambda net: fsdp(compiled_layers(net)))
+
+
 CASES = [
     name
     for name in list(globals())
-    if name.startswith(("ddp_", "fsdp_", "tensor_parallel_", "only_", "refusals_"))
+    if name.startswith(
+        ("ddp_", "fsdp_", "tensor_parallel_", "only_", "refusals_", "compiled_under")
+    )
 ]

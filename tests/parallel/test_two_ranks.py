@@ -40,7 +40,13 @@ def launch(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("engine_name", "case"), [selection(e, case) for e in ("native", "python") for case in CASES]
+    ("engine_name", "case"),
+    [
+        selection(engine, case)
+        for engine in ("native", "python")
+        for case in CASES
+        if engine == "native" or ".compiled_" not in case  # No engine runs in a compiled layer.
+    ],
 )
 def test_on_both_ranks(launch, engine_name, case):
     assert_passed(launch(engine_name), case, 2)

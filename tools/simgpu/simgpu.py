@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -73,6 +74,7 @@ def convolution_workspace(size: int) -> AbstractContextManager[None]:
     return _setting(_kernels().sim_give_convolutions, size)
 
 
+@functools.cache
 def time_compiled_kernels() -> None:
     """Charge each of Inductor's kernels for the bytes of its arguments. They write no values."""
     import torch
