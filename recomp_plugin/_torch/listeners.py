@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from types import CodeType
 from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
@@ -56,8 +57,13 @@ class BackwardListener(Protocol):
 
 
 class CompileListener(Protocol):
-    def compile(self, graph: Any, inputs: Any, backend: Callable[[], Any], layers: int) -> Any:
-        """Call ``backend``, and return what is to run in the graph's place."""
+    def compile(
+        self, graph: Any, inputs: Any, backend: Callable[[], Any], layers: int, code: CodeType
+    ) -> Any:
+        """Call ``backend``, and return what is to run in the graph's place.
+
+        The graph comes from ``code``, and has taken in so many ``layers``.
+        """
 
 
 class PartitionListener(Protocol):

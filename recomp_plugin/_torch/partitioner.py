@@ -121,7 +121,8 @@ def backend_call(original: Function) -> Function:
         with unrecorded():  # Under DDP, dynamo leaves dispatch modes on while it compiles.
             if listener is None or output.export:
                 return run()
-            return listener.compile(graph, inputs, run, 0 if marks is None else marks.count)
+            layers = 0 if marks is None else marks.count
+            return listener.compile(graph, inputs, run, layers, output.root_tx.f_code)
 
     return call
 

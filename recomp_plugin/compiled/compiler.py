@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from types import CodeType
 from typing import Any, Protocol
 
 from torch import fx
@@ -44,7 +45,7 @@ _BY_MARK: weakref.WeakValueDictionary[str, Compiler] = weakref.WeakValueDictiona
 class Runner(Protocol):
     """See ``step/session.py``."""
 
-    def next_share(self) -> float | None: ...
+    def next_share(self, site: str) -> float | None: ...
 
     def run_graph(self, variant: Variant, args: Any) -> Any: ...
 
@@ -95,13 +96,19 @@ class Compiler:
             current.compiler, self.layer = before
 
     def compile(
-        self, graph: fx.GraphModule, inputs: Any, backend: Callable[[], Any], layers: int
+        self,
+        graph: fx.GraphModule,
+        inputs: Any,
+        backend: Callable[[], Any],
+        layers: int,
+        code: CodeType,
     ) -> Any:
-        """``layers`` is how many the graph has taken in."""
         runner = self.runner()
         if runner is None or not self._options.rules.recomputes:
             return backend()
-        share, symbols = runner.next_share(), partitioner.symbols_of(graph)
+        name = code.co_name.removeprefix("torch_dynamo_resume_in_")
+        site = f", {name}:{code.co_firstlineno}" * (code.co_filename != __file__)
+        share, symbols = runner.next_share(site), partitioner.symbols_of(graph)
         job = _Job(self, share, self.layer is not None, layers > 1 and bool(symbols))
         writes = partitioner.writes_inputs(graph)
         function = self._run_backend(job, graph, inputs, backend)
@@ -123,8 +130,8 @@ class Compiler:
         if self._options.offloads or not self._options.exact:
             self.name_the_better_way()
         picks_of, mark = cache(family.picks), self.mark
-        partitioner.guard_on(lambda: _is_wanted(mark, picks_of, picks))
-        return partial(_run, mark, Variant(family, picks, function, symbols))
+        partitioner.guard_on(lambda: _is_wanted(mark, site, picks_of, picks))
+        return partial(_run, mark, Variant(family, site, picks, function, symbols))
 
     def _run_backend(
         self, job: _Job, graph: fx.GraphModule, inputs: Any, backend: Callable[[], Any]
@@ -216,9 +223,9 @@ def _runner_of(mark: str) -> Runner | None:
     return None if owner is None else owner.runner()
 
 
-def _is_wanted(mark: str, picks_of: Callable[[float | None], Any], picks: Any) -> bool:
+def _is_wanted(mark: str, site: str, picks_of: Callable[[float | None], Any], picks: Any) -> bool:
     runner = _runner_of(mark)
-    return runner is not None and picks_of(runner.next_share()) == picks
+    return runner is not None and picks_of(runner.next_share(site)) == picks
 
 
 def _run(mark: str, variant: Variant, *args: Any) -> Any:

@@ -92,6 +92,8 @@ class Family:
 
 class Variant(NamedTuple):
     family: Family
+    # Tells it from the other graphs of a layer that breaks the graph.
+    site: str
     picks: Picks
     function: Callable[..., Any]
     # For each symbol of the graph, which argument gives it.

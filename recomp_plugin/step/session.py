@@ -268,19 +268,21 @@ class Session:
         in_eager_layer = self._in_layer and self.compiler.layer is None
         return step if is_running and is_own and not in_eager_layer else None
 
-    def next_share(self) -> float | None:
+    def next_share(self, site: str) -> float | None:
         """How much the next compiled graph is to keep; None where no plan says."""
         if current_pass() != -1 or why_not_record():
             return 1.0
         step = self._step_for_graph()
-        return None if step is None else step.course.share(self.compiler.layer or _INLINED)
+        return None if step is None else step.course.share((self.compiler.layer or _INLINED) + site)
 
     def run_graph(self, variant: Variant, args: Any) -> Any:
         start, step = time.perf_counter(), self._step_for_graph()
         if step is None or current_pass() != -1 or why_not_record():
             return variant.function(*args)
         self._plan_at_entry(step)
-        return step.run_graph(self.compiler.layer or _INLINED, variant, args, start)
+        return step.run_graph(
+            (self.compiler.layer or _INLINED) + variant.site, variant, args, start
+        )
 
     def _plan_at_entry(self, step: Step) -> None:
         if not step.is_planned and self._context is not None:
