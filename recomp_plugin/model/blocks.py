@@ -7,8 +7,9 @@ matrices mostly lie in stacks. Layers are the outermost repeated modules that ar
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 from torch import nn
 
@@ -29,7 +30,11 @@ def find_blocks(model: nn.Module) -> Named:
     hints = {name for m in model.modules() for name in unsplit_classes(m)}
     tree.known = {tree.kind(block) for _, block in found if tree.matrices(block) > 1}
     tree.hints = set() if found else hints
-    return unique(tree.repeated(model, ""))
+    found = unique(tree.repeated(model, ""))
+    # The caches are in a cycle, and would keep a discarded model alive until the next collection.
+    tree.matrices.cache_clear()
+    tree.kind.cache_clear()
+    return found
 
 
 def unique(found: Iterator[tuple[str, nn.Module]]) -> Named:
@@ -73,9 +78,9 @@ class _Tree:
     def __init__(self, model: nn.Module) -> None:
         self.matrices, self.kind = cache(self._matrices), cache(self._kind)
         # Kinds, and names of classes, that are layers even where they stand alone.
-        self.known: set[Hashable] = set()
+        self.known: set[Any] = set()
         self.hints: set[str] = set()
-        self._stacked: set[Hashable] = set()
+        self._stacked: set[Any] = set()
         for module in model.modules():
             # Experts and heads are listed too, but run side by side and have no norm.
             is_serial = isinstance(module, nn.Sequential)
@@ -90,7 +95,7 @@ class _Tree:
         # With an adapter or a parametrisation, ``weight`` is a property that stands for several.
         return min(count, 1) if hasattr(type(module), "weight") else count
 
-    def _kind(self, module: nn.Module) -> Hashable:
+    def _kind(self, module: nn.Module) -> Any:
         """Its class, or that of the block which it only wraps, as a residual connection does."""
         core, kind = module, None
         while self.matrices(core) > 1:
