@@ -2,7 +2,7 @@
 # It lies outside that folder, where Hydra would list it as one more choice.
 _target_: recomp_plugin.SelectiveRecompute
 policy: ???
-memory_budget: null      # everything on one device: 20GiB, 1.5G, 80% or bytes
+memory_budget: null      # everything on one device: 20GiB, 1.5G, 80%, bytes, or auto for what is free
 activation_budget: null  # the same, less weights, gradients and optimizer state
 max_rho: 50              # FLOPs per byte; applies to policy=selective with no budget
 cost: time               # what orders spans under a budget: time or flops

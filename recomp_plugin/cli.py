@@ -11,13 +11,14 @@ import argparse
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import fields
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from recomp_plugin.config import Options
+from recomp_plugin.config import COSTS, ENGINES, HOST, Options
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.policies import POLICIES
 from recomp_plugin.sizes import parse_size
@@ -42,13 +43,14 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     parser = _Parser(
-        prog="recomp", description="Will a training step fit, and what will recomputation cost?"
+        prog="recomp",
+        description="Train in less memory, or find out beforehand what fits and at what cost.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add_command in _COMMANDS:
         add_command(commands)
     try:
-        arguments = parser.parse_args(argv)
+        arguments = _parse(parser, sys.argv[1:] if argv is None else list(argv))
         arguments.run(arguments)
         sys.stdout.flush()
     except ConfigError as error:
@@ -61,6 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return 0
+
+
+def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
+    """What argparse does with a ``--`` depends on Python's version, so it is never shown one that
+    comes before a user's command or within it."""
+    if words[:1] != ["run"] or "--" not in words:
+        return parser.parse_args(words)
+    at = words.index("--")
+    arguments = parser.parse_args(words[:at])
+    if arguments.command and shutil.which(arguments.command[0]) is None:
+        parser.error(f"unrecognized arguments: {' '.join(arguments.command)}")
+    arguments.command += words[at + (not arguments.command) :]
+    return arguments
 
 
 def _whole(text: str) -> int:
@@ -140,6 +155,66 @@ def _add_output_options(parser: argparse.ArgumentParser, plot_file: str) -> None
         help="draw the frontier and memory through one step, as .png, .svg or .pdf "
         "(default: %(const)s)",
     )
+
+
+def _add_run(commands: _Subparsers) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="attach the plugin to a training command, with no edit to it",
+        usage="%(prog)s [OPTIONS] -- COMMAND...",
+        description="Run a training command with the plugin attached, on every rank: a plain "
+        "loop, Accelerate, Trainer or Lightning.",
+        epilog="example: recomp run --memory-budget 20GiB -- torchrun --nproc-per-node 2 train.py",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.set_defaults(run=_run_command)
+    parser.add_argument("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("memory").add_argument
+    add(
+        "--memory-budget",
+        metavar="SIZE",
+        help="the most that one device may hold: 20GiB, 80%%, or auto for all that it has free",
+    )
+    add(
+        "--activation-budget",
+        metavar="SIZE",
+        help="the same without weights, gradients and optimizer state",
+    )
+    add(
+        "--offload",
+        nargs="?",
+        const=HOST,
+        metavar="WHERE",
+        help="let activations wait in host memory, or in this folder",
+    )
+    add("--offload-limit", metavar="SIZE", help="(default: half of what is free there)")
+    add(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="--no-exact lets a budget go lower, with gradients equal up to rounding",
+    )
+
+    add = parser.add_argument_group("what is recomputed").add_argument
+    add("--policy", choices=POLICIES, help=f"(default: {Options.policy})")
+    add(
+        "--max-rho",
+        type=_number,
+        metavar="RHO",
+        help=f"with no budget, up to this many FLOPs per byte freed (default: {Options.max_rho})",
+    )
+    add("--cost", choices=COSTS, help=f"what a budget's plan minimises (default: {Options.cost})")
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    add("--layers", **names, help="class names or patterns (default: found)")
+    add("--replayable", **names, help="packages, functions or operators that are safe to repeat")
+    add("--engine", choices=ENGINES, help=f"(default: {Options.engine})")
+
+
+def _run_command(arguments: argparse.Namespace) -> None:
+    from recomp_plugin.launch.command import run
+
+    names = [field.name for field in fields(Options) if field.name in arguments]
+    run(arguments.command, {name: getattr(arguments, name) for name in names})
 
 
 def _add_estimate(commands: _Subparsers) -> None:
@@ -333,4 +408,4 @@ def _run_build(_: argparse.Namespace) -> None:
         print(f"{library.title} is ready: {library.path}")
 
 
-_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_estimate, _add_plan, _add_build)
+_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_run, _add_estimate, _add_plan, _add_build)

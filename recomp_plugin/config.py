@@ -45,6 +45,8 @@ class Options:
                 f"max_rho={rho!r} is not accepted. Give a non-negative number of FLOPs per byte "
                 "(0 or more; the default is 50)."
             )
+        if isinstance(self.memory_budget, str) and self.memory_budget.strip().lower() == AUTO:
+            object.__setattr__(self, "memory_budget", AUTO)
         self.size("memory_budget")
         self.size("activation_budget")
         if self.layers is not None:
@@ -88,6 +90,11 @@ class Options:
         return self.memory_budget is not None or self.activation_budget is not None
 
     @property
+    def has_sized_budget(self) -> bool:
+        """Whether a step can be refused. Under ``"auto"`` the device's own limit is all."""
+        return self.memory_budget not in (None, AUTO) or self.activation_budget is not None
+
+    @property
     def rules(self) -> Policy:
         """What ``policy`` stands for."""
         return POLICIES[self.policy]
@@ -123,8 +130,10 @@ class Options:
         return replace(self, policy=policy)
 
     def size(self, option: str) -> Size | None:
-        """Return a budget or ``offload_limit``, parsed."""
+        """Return a budget or ``offload_limit``, parsed. ``"auto"`` has no size."""
         value = getattr(self, option)
+        if option == "memory_budget" and isinstance(value, str) and value == AUTO:
+            return None
         return None if value is None else parse_size(value, option)
 
 

@@ -20,7 +20,7 @@ class BudgetError(RuntimeError):
         minimum_bytes: The smallest value of the failed option at which a fresh run fits the
             shapes seen so far.
         option: The failed option, ``"memory_budget"`` or ``"activation_budget"``.
-        breakdown: Bytes by use at the leanest plan's peak.
+        breakdown: Bytes by use at the lowest-memory plan's peak.
         lower_bound: True for a refusal at setup, where activations are still unknown and
             ``minimum_bytes`` covers static state alone; and while an optimizer's state is unknown.
     """

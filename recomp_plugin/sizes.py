@@ -15,6 +15,7 @@ _FORMS = (
     "Give a size with a unit ('20GiB', '20 gb', '1.5G', '512MiB'), a share of the device "
     "('80%'), or a number of bytes from 1024 up (2e10)."
 )
+_AUTO = " memory_budget='auto' takes what the device has free."
 _SIZE = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(%|bytes?|b|[kmgt]i?b?)?")
 # Nobody means so few bytes: a bare 20 or 0.8 is a forgotten unit.
 _LEAST_BARE_NUMBER = 1024
@@ -36,7 +37,8 @@ def parse_size(value: object, option: str) -> Size:
     """Read ``value``; ``GiB`` is a power of 1024, while ``GB`` and ``G`` are powers of 1000."""
 
     def refuse(why: str) -> ConfigError:
-        return ConfigError(f"{option}={value!r} {why}. {_FORMS}")
+        is_apt = option == "memory_budget" or value == "auto"
+        return ConfigError(f"{option}={value!r} {why}. {_FORMS}{_AUTO * is_apt}")
 
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise refuse("is not a size")

@@ -33,6 +33,11 @@ def never_compile(function: F, *, callees: bool = True) -> F:
     return function
 
 
+def before_compiling(call: Callable[[], None]) -> None:
+    """Have dynamo, which must have been imported, call this before it takes up any frame."""
+    sys.modules["torch._dynamo.callback"].on_compile_start(lambda _: call())
+
+
 def is_compiler_working() -> bool:
     """Whether the caller was called by the compiler itself, rather than traced or run by it."""
     return torch._guards.CompileContext.try_get() is not None

@@ -37,6 +37,10 @@ def is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return all(table in vars(module) for table in MEMBER_TABLES)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Its own, or those that are set for all modules."""
     everywhere = (getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)

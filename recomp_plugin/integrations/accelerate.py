@@ -46,7 +46,10 @@ def attach(
 
     The other keywords are those of ``Options``.
     """
-    settings = Options.from_arguments(locals())
+    return attach_with(Options.from_arguments(locals()), model, accelerator, optimizer)
+
+
+def attach_with(settings: Options, model: Any, accelerator: Any, optimizer: Any) -> Handle:
     named = [] if optimizer is None else unwrap_optimizers(optimizer)
     if isinstance(model, list | tuple):
         model = Models([_inside_fabric(member) for member in model])

@@ -69,11 +69,11 @@ class SelectiveRecomputeCallback(TrainerCallback):
         return vars(self) | {"_handle": None, "_stand_ins": []}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        _follow_evaluations(_calling_trainer())
+        _follow_evaluations(calling_trainer())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._detach()
-        trainer = _calling_trainer()
+        trainer = calling_trainer()
         check_accelerator(trainer.accelerator)
         self._handle = Handle(
             trainer.model,
@@ -164,7 +164,7 @@ def _evaluation_loop(trainer: Any, original: Callable[..., Any], *args: Any, **k
             evaluator.remove()
 
 
-def _calling_trainer() -> Any:
+def calling_trainer() -> Any:
     """Callbacks are given neither the Trainer nor the model as DDP wraps it."""
     frame = inspect.currentframe()
     # This frame's own locals would make a cycle that holds the Trainer.

@@ -261,7 +261,7 @@ class Estimate:
             remedy += f"; the loss head takes {format_bytes(model.head_bytes)}"
         elif 2 * model.quadratic_bytes > model.layer_bytes:
             remedy += ", or fused attention (--flash)"
-        return f"It does not fit in {budget}: the leanest policy needs {least}. {remedy}."
+        return f"It does not fit in {budget}: the lowest-memory policy needs {least}. {remedy}."
 
     def _static_text(self) -> str:
         static, model = self.model.static_state, self.model

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from recomp_plugin._torch.modules import Named
 from recomp_plugin.budget.optimizers import bytes_on, state_bytes, step_bytes
-from recomp_plugin.config import Options
+from recomp_plugin.config import AUTO, Options
 from recomp_plugin.devices import CPU, Device, device_for
 from recomp_plugin.devices.imagined import CONTEXT_BYTES, IMAGINED_CUDA
 from recomp_plugin.errors import ConfigError
 from recomp_plugin.offline.adapters import QUANTISATIONS
 from recomp_plugin.report.forecast import Footprint
-from recomp_plugin.sizes import format_bytes
+from recomp_plugin.sizes import Size, format_bytes
 
 OPTIMIZERS = ADAMW, ADAMW_8BIT, SGD = "adamw", "adamw8bit", "sgd"
 _DEVICES = {"cpu": CPU, "cuda": IMAGINED_CUDA}
@@ -86,7 +86,7 @@ class Setup:
         return Footprint(static, step // self.shards, memory, activations, reserve, margin, assumed)
 
     def _size(self, options: Options, name: str, trained: list[nn.Parameter]) -> int | None:
-        size = options.size(name)
+        size = Size(1, is_share=True) if getattr(options, name) == AUTO else options.size(name)
         if size is None or not size.is_share:
             return None if size is None else size.resolve(0)
         where = trained[0].device if trained else torch.device("cpu")

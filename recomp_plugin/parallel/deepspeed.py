@@ -62,7 +62,7 @@ class DeepSpeed(Strategy):
         self._memory = memory_of(engine, layers)
         if self._memory is not None:
             self._memory.accumulates = accumulates
-        if self.options.memory_budget is not None and (what := self._uncounted()) is not None:
+        if self.options.size("memory_budget") and (what := self._uncounted()) is not None:
             raise ConfigError(
                 f"memory_budget cannot count DeepSpeed's buffers {what}. Use activation_budget."
             )

@@ -23,10 +23,15 @@ class Notices:
                 warnings.warn(message, RecomputeWarning, stacklevel=2)
 
 
+class Reports:
+    go_to_stderr = False
+
+
 def announce(report: Callable[[], str]) -> None:
     if is_rank_zero():
         with _beside_progress_bars():
-            print(printable(report()), flush=True)
+            stream = sys.stderr if Reports.go_to_stderr else sys.stdout
+            print(printable(report()), file=stream, flush=True)
 
 
 @contextmanager

@@ -58,7 +58,7 @@ class Parallelism:
         self.allows_checkpoints = all(strategy.allows_checkpoints for strategy in self._used)
         self.pins_gradients = any(strategy.pins_gradients() for strategy in self._used)
         together = self._every_rank or bool(self._used)
-        self.agrees = together and self._options.has_budget and agreement.has_other_ranks()
+        self.agrees = together and self._options.has_sized_budget and agreement.has_other_ranks()
         for strategy in self._strategies if agreement.is_distributed() and not self._closed else ():
             group = strategy.patches
             if group is not None and group not in self._releases:

@@ -32,8 +32,10 @@ def allocations(trace: Trace, layer: Layer, deaths: Floats) -> tuple[list[Row], 
         buffer = trace.versions[save.version].buffer
         released[buffer] = max(save.released, released.get(buffer, 0.0))
     held: list[Row] = []
-    made = [(call.random_state, call.start, last)]
-    made += [(call.random_state, back, back + _REPLAY_TIME)] * (back < NEVER)
+    made: list[Row] = []
+    if call.random_state >= 0:  # Otherwise the checkpoint is only priced, for comparison.
+        made.append((call.random_state, call.start, last))
+        made += [(call.random_state, back, back + _REPLAY_TIME)] * (back < NEVER)
     scale = _REPLAY_TIME / (call.end - call.start + 1)
     for index in layer.buffers.tolist():
         buffer = trace.buffers[index]

@@ -138,7 +138,7 @@ def _one_span_at_a_time(graph: Graph, start: Choice, stages: Sequence[Choice]) -
 def _reason(prediction: Prediction, tier: str, placement: Placement, rho: float) -> str:
     options = prediction.planner.options
     if placement is KEEP and tier == FUSED:
-        return "fused attention, skipped"
+        return "flash attention saves little"
     if not options.rules.searches:
         return f"policy={options.policy}"
     if options.has_budget:
@@ -146,7 +146,7 @@ def _reason(prediction: Prediction, tier: str, placement: Placement, rho: float)
     if placement is KEEP:
         return "over max_rho"
     if tier == ATTENTION:
-        return "the s² span"
+        return "attention scores"
     return "within max_rho" if rho <= options.max_rho else "device too small"
 
 
@@ -165,11 +165,11 @@ def _pinned(
             continue
         counted.add(buffer)
         op = graph.ops[value.producer] if value.producer >= 0 else None
-        why = value.pin or (op.pin if op else "layer input") or "anchor"
+        why = value.pin or (op.pin if op else "layer input") or "needed to recompute"
         if value.overwritten:
             why = value.pin or "overwritten after it was read"
         elif op and op.kind is Kind.FUSED_ATTENTION and why != LAYER_OUTPUT:
-            why = "fused attention, skipped"
+            why = "flash attention saves little"
         key = why, op.name if op and op.pin else ""
         sizes[key] += int(prediction.costs.sizes[buffer])
         makers.setdefault(key, []).extend([value.producer] * (op is not None))

@@ -160,7 +160,7 @@ class Forecast(Plan):
             given += f", of which {format_bytes(max(0, footprint.usable))} is usable"
         if self.fits:
             return f"It fits {given}. It peaks at {peak} with static state."
-        text = f"It does not fit {given}: the leanest plan peaks at {peak}."
+        text = f"It does not fit {given}: the lowest-memory plan peaks at {peak}."
         if footprint.is_full:
             text += " Recomputation cannot help, since static state leaves no room."
         if self.remedies:

@@ -16,16 +16,17 @@ from recomp_plugin.planning.placement import LossHead
 from recomp_plugin.planning.planner import Prediction
 from recomp_plugin.planning.spans import Span, layer_spans
 from recomp_plugin.planning.tiers import ATTENTION, ELEMENTWISE, FUSED, MATMUL, PINNED
+from recomp_plugin.report.comparison import Comparison, Surroundings
 from recomp_plugin.report.text import paragraph, table
 from recomp_plugin.sizes import format_bytes
 
 FORMAT_VERSION = 1
 TIER_TITLES = {
     ELEMENTWISE: "elementwise and norms",
-    ATTENTION: "attention span",
+    ATTENTION: "attention scores",
     MATMUL: "matmuls and convolutions",
-    FUSED: "fused attention",
-    PINNED: "pinned or outside layers",
+    FUSED: "flash attention",
+    PINNED: "always kept",
 }
 _OUTSIDE = "outside the layers"
 _KEEP, _DROP = placement.KEEP.name, placement.RECOMPUTE.name
@@ -90,7 +91,7 @@ class Plan:
         kept, freed = _settle(groups, kept, is_kept=True), _settle(groups, freed, is_kept=False)
         rest = [Span(PINNED, (), kept, 0, _KEEP, "embeddings, loss head")]
         if freed or flops:
-            why = "within sqrt segments" if prediction.segment > 1 else "shared anchors, seeds"
+            why = "within sqrt segments" if prediction.segment > 1 else "shared inputs, seeds"
             why = f"loss head, {why}" if prediction.loss_head in placement.DEFERRED else why
             rest.append(Span(PINNED, (), freed, flops, _DROP, why))
         return [*((names, tuple(spans)) for names, spans in groups), ((), tuple(rest))]
@@ -127,11 +128,11 @@ class Plan:
         skipped = sum(bool(layer.graph.fused) for layer, _ in pairs) - replayed
         if skipped:
             notes.append(
-                f"Attention is skipped in {skipped} of {len(pairs)} layers: they ran fused (flash) "
-                "attention, which keeps no s² tensor."
+                f"Flash attention already saves little, so it is not recomputed in {skipped} of "
+                f"{len(pairs)} layers."
             )
         if replayed:
-            notes.append(f"Fused attention is replayed in {replayed} of {len(pairs)} layers.")
+            notes.append(f"Flash attention is recomputed in {replayed} of {len(pairs)} layers.")
         if prediction.loss_head.note:
             notes.append(prediction.loss_head.note)
         if whole := sum(isinstance(choice, Checkpoint) for choice in prediction.choices):
@@ -184,6 +185,7 @@ class Plan:
             "fits": prediction.fits,
             "activation_peak_bytes": self.activation_peak_bytes,
             "plain_activation_peak_bytes": prediction.plain.activation_peak,
+            "checkpointing_activation_peak_bytes": self._comparison.checkpointing.bare_peak,
             "kept_bytes": prediction.kept_bytes,
             "freed_bytes": prediction.freed_bytes,
             "replayed_flops": round(prediction.replayed_flops),
@@ -203,7 +205,19 @@ class Plan:
         }
 
     def summary(self) -> str:
-        """The totals and the tier table, without the spans."""
+        """The peaks and the cost, then the tier table."""
+        return "\n".join([*map(paragraph, self._comparison.lines()), self._tier_table()])
+
+    def first_report(self, surroundings: Surroundings) -> str:
+        """The same for a log, where each of the answers keeps to one line."""
+        comparison = Comparison(self.prediction, surroundings)
+        return "\n".join([*comparison.lines(), self._tier_table(), *comparison.advice()])
+
+    @cached_property
+    def _comparison(self) -> Comparison:
+        return Comparison(self.prediction)
+
+    def _tier_table(self) -> str:
         prediction = self.prediction
         rows = [
             [TIER_TITLES[t["tier"]], format_bytes(t["bytes"]), _rho(t["rho"]),
@@ -220,19 +234,9 @@ class Plan:
                 _flops(prediction.replayed_flops),
             ]
         )
-        calls = prediction.planner.trace.calls
-        is_plain = calls and not any(call.has_checkpoint for call in calls)
-        base = "in plain training" if is_plain else "under the model's own checkpointing"
-        base = "with tiles alone" if self.tiles else base
-        heading = (
-            f"Recompute plan, policy={prediction.planner.options.policy}: activation peak "
-            f"{format_bytes(self.activation_peak_bytes)} predicted, against "
-            f"{format_bytes(prediction.plain.activation_peak)} {base}, for "
-            f"{prediction.overhead_flops_pct:.1f}% more FLOPs."
-        )
-        tiers = table(rows, ["tier", "saved", "ρ", "freed", "FLOPs replayed"], "lrrrr")
+        headers = ["what backward needs", "size", "FLOPs/byte", "freed", "FLOPs redone"]
         notes = self.notes + (self.engines.notes if self.engines else [])
-        return "\n".join([paragraph(heading), tiers, *map(paragraph, notes)])
+        return "\n".join([table(rows, headers, "lrrrr"), *map(paragraph, notes)])
 
     def __str__(self) -> str:
         return f"{self.summary()}\n\n{self.spans()}"

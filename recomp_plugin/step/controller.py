@@ -287,7 +287,7 @@ class Controller:
             self._settled.clear()
         if planned is not None:
             engines = self.engines.use(result, context.is_compiled)
-            self.reporter.show(planned, engines, guard.counting.shortfall)
+            self.reporter.show(planned, engines, guard)
         spent = time.perf_counter() - start
         if device.is_asynchronous:  # The device may hide it, as the clock will find.
             self._clock.closing, spent = spent * (result.trace is None), 0.0

@@ -57,9 +57,9 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
         if changed:
             notices.warn(
                 "drift",
-                f"Anchor drift in '{changed[0]}': its operators have changed, and the dropped "
-                f"spans now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. "
-                "They have been planned again; print the plan to see which.",
+                f"Layer '{changed[0]}' runs other operators than it did, and recomputing now "
+                f"costs {new:.1f} FLOPs per byte freed, against {old:.1f} when first planned. "
+                "It has been planned again; print the plan to see how.",
             )
 
 

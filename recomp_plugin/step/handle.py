@@ -20,6 +20,7 @@ from recomp_plugin.report.plan import Plan
 from recomp_plugin.report.setup import ProvisionalPlan
 from recomp_plugin.step.controller import Controller
 from recomp_plugin.step.inspection import ONE_LAYER, inspect_model
+from recomp_plugin.step.listeners import attach_listeners
 from recomp_plugin.step.reporter import PerUpdate
 from recomp_plugin.step.session import Session
 
@@ -48,6 +49,8 @@ class Handle:
         ``is_last`` says whether an update follows the step, and the others are then not logged.
         """
         check_model(model)
+        for listener in attach_listeners:
+            listener(model, options)
         outermost = model if outermost is None else outermost
         parallel = Parallelism(outermost, options, every_rank)
         try:

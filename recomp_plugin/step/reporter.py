@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from recomp_plugin.budget.guard import Guard
 from recomp_plugin.parallel.notices import announce
 from recomp_plugin.planning.planner import Prediction
+from recomp_plugin.report.comparison import Surroundings
 from recomp_plugin.report.plan import EngineUse, Plan
 from recomp_plugin.report.text import paragraph
 from recomp_plugin.sizes import MIB
@@ -19,12 +21,12 @@ class Reporter:
         self.metrics: dict[str, float] = {}
         self.on_step: Callable[[dict[str, float]], None] | None = None
 
-    def show(self, prediction: Prediction, engines: EngineUse, note: str) -> None:
+    def show(self, prediction: Prediction, engines: EngineUse, guard: Guard) -> None:
         last = self.plan
         if last is None or last.prediction is not prediction or last.engines != engines:
             plan = self.plan = Plan(prediction, engines)
             if last is None:
-                announce(lambda: f"{plan.summary()}\n{paragraph(note)}".rstrip())
+                announce(lambda: _first_report(plan, guard))
 
     def note_change_of_engine(self) -> None:
         if self.plan is not None:
@@ -39,6 +41,13 @@ class Reporter:
         self.metrics = metrics
         if self.on_step is not None:
             self.on_step(metrics)
+
+
+def _first_report(plan: Plan, guard: Guard) -> str:
+    statics, budget = guard.statics, guard.budget
+    fixed, knows = statics.fixed + budget.other_allocated_bytes, bool(guard.updates.optimizers())
+    around = Surroundings(fixed, statics.optimizer_step, budget.device_limit, knows)
+    return f"{plan.first_report(around)}\n{paragraph(guard.counting.shortfall)}".rstrip()
 
 
 class PerUpdate:
