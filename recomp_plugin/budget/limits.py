@@ -17,7 +17,8 @@ from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs
-from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, refuse_static, refuse_step
+from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, Circumstances, refuse_static, refuse_step
+from recomp_plugin.tracing.signature import signature_of
 
 MEMORY, ACTIVATION, DEVICE = "memory_budget", "activation_budget", "the device's limit"
 _MOST_ROUNDING = 0.25
@@ -54,6 +55,8 @@ class Budget:
         # For each budget, the smallest that fits every shape seen so far; and what no plan lowers.
         self.minimums = {MEMORY: 0, ACTIVATION: 0}
         self._floors = dict(self.minimums)
+        # Those of the last step to begin.
+        self.inputs = signature_of((), {})
         # When free memory is next read, and the most that a step has taken.
         self._next_reading, self._peak = 0.0, 0
         # Gives the bytes by which tiles would lower the layers' peak.
@@ -183,7 +186,7 @@ class Budget:
             # device itself is not held to the forecast.
             needed = sum(static.values()) if name == MEMORY else statics.weights + statics.gradients
             if limit is not None and needed > limit:
-                return refuse_static(name, limit, static)
+                return refuse_static(name, limit, static, statics.is_sharded)
         return None
 
     def predicted(self, prediction: Prediction, statics: Statics) -> int:
@@ -291,6 +294,7 @@ class Budget:
             *(self._ways_out(option, leanest, statics) if is_predicted else ({}, {})),
             held_by_kernels(leanest),
             floor * (floor > self.sizes[option]),
+            Circumstances(self.inputs.batch, statics.is_sharded, self.device_most),
         )
 
     def _ways_out(

@@ -48,6 +48,7 @@ class Statics:
             self._trainable, self._taken_gradients = [], partition.gradient_bytes
             taken = {id(optimizer.state) for optimizer in partition.replaced}
             optimizers = [o for o in optimizers if id(o.state) not in taken]
+        self.is_sharded = parallel.regathers_weights or partition is not None
         self.may_shrink = parallel.may_be_partitioned()
         # A sparse gradient holds the rows of a batch alone.
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))

@@ -97,9 +97,14 @@ class Comparison:
 
 def _extra_time(prediction: Prediction) -> float:
     """As a share of a plain forward and backward; by FLOPs where nothing has been timed."""
-    if plain := sum(prediction.plain_seconds):
-        return (prediction.replayed_seconds + prediction.stalled_seconds) / plain
-    return prediction.overhead_flops_pct / 100
+    costs = prediction.costs
+    is_timed = costs.seconds > 0
+    is_timed[prediction.planner.trace.extra_costs] = False
+    if not (timed_flops := costs.flops[is_timed].sum()):
+        return prediction.overhead_flops_pct / 100
+    # A CPU only times the layers' forward, so the rest is taken to run at the same rate.
+    plain = costs.seconds[is_timed].sum() * prediction.step_flops / timed_flops
+    return float((prediction.replayed_seconds + prediction.stalled_seconds) / plain)
 
 
 def _mib(size: int) -> str:

@@ -128,8 +128,8 @@ class Plan:
         skipped = sum(bool(layer.graph.fused) for layer, _ in pairs) - replayed
         if skipped:
             notes.append(
-                f"Flash attention already saves little, so it is not recomputed in {skipped} of "
-                f"{len(pairs)} layers."
+                f"Flash attention is not recomputed in {skipped} of {len(pairs)} layers, since it "
+                "already saves little."
             )
         if replayed:
             notes.append(f"Flash attention is recomputed in {replayed} of {len(pairs)} layers.")

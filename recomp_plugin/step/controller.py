@@ -148,7 +148,7 @@ class Controller:
         self._clock.start()
         statics, device, outstanding = guard.statics, guard.statics.device, outstanding_bytes()
         guard.headroom.note_start(device.read(), self._unfinished)
-        self._unfinished = None
+        self._unfinished, guard.budget.inputs = None, signature
         if outstanding:  # A compiled layer's level never comes down again.
             outstanding = _round_up(outstanding) * (options.has_budget and not is_compiled)
         limits = guard.begin_step(outstanding)

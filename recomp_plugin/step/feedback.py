@@ -80,9 +80,13 @@ def warn_of_device(
 ) -> None:
     predicted = budget.predicted(prediction, statics)
     if predicted > budget.device_limit:
+        remedy = "Use a smaller batch with gradient accumulation."
+        if budget.inputs.batch <= 1:
+            remedy = "Use shorter or smaller inputs."
+        remedy += f" With memory_budget={budget.device_limit}, the refusal lists what would fit."
         notices.warn(
             "device",
             f"policy='{prediction.planner.options.policy}' needs {format_bytes(predicted)} at the "
             f"least, but the device has {format_bytes(budget.device_limit)} after its margin, so "
-            "this run may exhaust its memory. Use a smaller batch with gradient accumulation.",
+            f"this run may exhaust its memory. {remedy}",
         )

@@ -25,6 +25,13 @@ class Signature(NamedTuple):
         rank = next((item for item in self.form if type(item) is int), 0)
         return math.prod(self.dims[: max(0, rank - 1)])
 
+    @property
+    def batch(self) -> int:
+        """The first dimension of the first tensor that has several; 0 if there is none."""
+        ranks = [item for item in self.form if type(item) is int]
+        first = next((at for at, rank in enumerate(ranks) if rank > 1), None)
+        return 0 if first is None else self.dims[sum(ranks[:first])]
+
 
 def signature_of(args: Any, kwargs: Any) -> Signature:
     form: list[Hashable] = []

@@ -255,7 +255,7 @@ def test_anchor_drift_warns():
             block.attend = lambda q, k, v: (
                 (q.repeat(1, 1, 1, 8) @ k.repeat(1, 1, 1, 8).mT).softmax(-1) @ v
             )
-        with pytest.warns(RecomputeWarning, match="Anchor drift in 'blocks.0'"):
+        with pytest.warns(RecomputeWarning, match="'blocks.0' runs other operators"):
             for _ in range(3):
                 model(batch, batch).backward()
 

@@ -36,7 +36,7 @@ def test_fused_attention_is_skipped(backend):
         with attach(model) as handle:
             assert all(Measured(model, loss).equals(plain) for _ in range(2))
             assert count_in_step(loss, "_attention") == len(model.blocks)
-            assert "Attention is skipped in 4 of 4 layers" in str(handle.plan)
+            assert "not recomputed in 4 of 4 layers" in str(handle.plan)
 
 
 @pytest.mark.parametrize("fused", [False, True])

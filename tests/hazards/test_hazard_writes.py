@@ -461,7 +461,7 @@ def test_foreign_attention_is_never_replayed():
 
     runs = check(make, observe=lambda _: {"calls": torch.tensor(len(_attention_calls))})
     assert len(_attention_calls) == 3 * (STEPS + 1)
-    assert "Attention is skipped in 3 of 3 layers" in str(runs["selective"].plan)
+    assert "not recomputed in 3 of 3 layers" in str(runs["selective"].plan)
 
 
 def test_anchor_given_to_an_operator_that_declares_its_write():

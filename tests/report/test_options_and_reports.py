@@ -11,6 +11,7 @@ from support import GPT, tokens
 
 from recomp_plugin import ConfigError, Options, attach
 from recomp_plugin.devices import host_memory
+from recomp_plugin.report.text import printable
 from recomp_plugin.sizes import parse_size
 
 METRICS = (
@@ -97,7 +98,7 @@ def test_setup_and_the_first_step_are_reported(capsys):
         assert "Provisional" in str(handle.plan)
         assert handle.metrics == {}
         model(batch, batch).backward()
-        assert "attention span" in capsys.readouterr().out
+        assert "attention scores" in capsys.readouterr().out
         model(batch, batch).backward()
         assert capsys.readouterr().out == ""
         assert list(handle.metrics) == [f"recompute/{name}" for name in METRICS.split()]
@@ -110,14 +111,15 @@ def test_a_report_does_not_land_inside_a_progress_bar(capsys):
     model, batch = GPT(layers=2), tokens(1, 8)
     with attach(model), tqdm(total=2, file=sys.stdout, bar_format="BAR"):
         model(batch, batch).backward()
-    before, _, after = capsys.readouterr().out.partition("Recompute plan")
+    before, _, after = capsys.readouterr().out.partition("Peak now")
     assert before.endswith("\r") and "BAR" in before and "BAR" in after
 
 
 def test_reports_print_to_a_stream_that_knows_no_greek():
     model, batch, stream = GPT(layers=2), tokens(1, 8), io.TextIOWrapper(io.BytesIO(), "ascii")
-    with redirect_stdout(stream), attach(model):
+    with redirect_stdout(stream), attach(model) as handle:
         model(batch, batch).backward()
+        print(printable(str(handle.plan)), flush=True)
     assert b"rho" in stream.buffer.getvalue()
 
 

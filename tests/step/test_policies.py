@@ -82,7 +82,7 @@ def test_fused_attention_is_skipped_and_never_replayed(capsys):
         model(batch, batch).backward()
         assert count_in_step(lambda: model(batch, batch), "flash") == len(model.blocks)
         assert handle.metrics["recompute/freed_mib"] > 0
-    assert "Attention is skipped in 4 of 4 layers" in capsys.readouterr().out
+    assert "not recomputed in 4 of 4 layers" in capsys.readouterr().out
 
 
 def test_masks_are_narrowed_rather_than_drawn_again():
