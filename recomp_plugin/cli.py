@@ -408,4 +408,9 @@ def _run_build(_: argparse.Namespace) -> None:
         print(f"{library.title} is ready: {library.path}")
 
 
-_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (_add_run, _add_estimate, _add_plan, _add_build)
+_COMMANDS: tuple[Callable[[_Subparsers], None], ...] = (
+    _add_run,
+    _add_estimate,
+    _add_plan,
+    _add_build,
+)

@@ -129,6 +129,18 @@ def test_recomp_train_trains_outside_the_checkout(scripts, tmp_path):
     assert float(rows[-1]["recompute/freed_mib"]) > 0
 
 
+@pytest.mark.slow
+def test_recomp_run_attaches_outside_the_checkout(scripts, tmp_path):
+    script = (
+        "import sys, torch; sys.stderr = sys.stdout;"
+        "layers = [torch.nn.TransformerEncoderLayer(16, 2, 32) for _ in range(2)];"
+        "torch.nn.Sequential(*layers)(torch.ones(8, 2, 16)).sum().backward()"
+    )
+    command = "--memory-budget", "auto", "--", scripts / "python", "-c", script
+    output = run(scripts / "recomp", "run", *command, cwd=tmp_path)
+    assert "attached to Sequential" in output and "Peak now" in output
+
+
 def test_a_users_app_sees_the_recompute_group_alone_and_stays_light(scripts, tmp_path):
     seen = user_app(scripts, tmp_path, "+recompute=selective", "recompute.memory_budget=2GiB")
     assert seen["config"]["recompute"]["policy"] == "selective"

@@ -127,6 +127,10 @@ class Guard:
             known = self.statics.present() + self.statics.gradients_present()
             self.meter.adopt(self.statics.addresses(), known)
 
+    def count_too(self, others: Sequence[nn.Module]) -> None:
+        known = self.statics.present() + self.statics.gradients_present()
+        self.meter.adopt(self.statics.addresses(others), known)
+
     def follow_model(self) -> None:
         """It may have moved since it was attached. From the first step on, steps notice that."""
         first = None if self.has_stepped else next(self._model.parameters(), None)

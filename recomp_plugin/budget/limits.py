@@ -17,7 +17,13 @@ from recomp_plugin.planning.foreign import held_by_kernels
 from recomp_plugin.planning.planner import Planner, Prediction
 from recomp_plugin.planning.timeline import MemoryLimits
 from recomp_plugin.planning.trace import Costs
-from recomp_plugin.report.refusal import ACTIVATIONS, LOSS_HEAD, Circumstances, refuse_static, refuse_step
+from recomp_plugin.report.refusal import (
+    ACTIVATIONS,
+    LOSS_HEAD,
+    Circumstances,
+    refuse_static,
+    refuse_step,
+)
 from recomp_plugin.tracing.signature import signature_of
 
 MEMORY, ACTIVATION, DEVICE = "memory_budget", "activation_budget", "the device's limit"

@@ -127,13 +127,14 @@ class Statics:
         others = {"communication buffers": self.communication - taken, "rounding": self.rounding}
         return parts | {name: size for name, size in others.items() if size}
 
-    def addresses(self) -> set[int]:
-        """Of the storages that it has on a CPU."""
+    def addresses(self, others: Sequence[nn.Module] = ()) -> set[int]:
+        """Of the storages that it has on a CPU, and of those of ``others``."""
         if self.device.has_statistics:
             return set()
         states = [o.state for reference in self._given if (o := reference()) is not None]
         gradients = [parameter.grad for parameter in self._parameters]
         held = [self._parameters, gradients, list(self._model.buffers())]
+        held += [[*other.parameters(False), *other.buffers(False)] for other in others]
         tensors = tensors_in([*held, *(list(state.values()) for state in states)])
         parts = (p for t in tensors if not nn.parameter.is_lazy(t) for p in inner_tensors(local(t)))
         return set(filter(None, (address_of(part) for part in parts if part.is_cpu)))

@@ -48,8 +48,7 @@ def attach_loop(
     if is_unreal or current_pass() != -1 or (called is None and not optimized):
         return False
     # Nothing leads from a module to those around it, or from a parameter to its module.
-    gc.collect()
-    modules, hosts = _census()
+    modules, hosts = census()
     models = trained_models(modules, called, optimized)
     if not models or any(parameter.is_meta for m in models for parameter in m.parameters()):
         return False
@@ -121,8 +120,9 @@ def name_of(model: nn.Module) -> str:
     return name_of(inner[0]) if is_wrapper else type(model).__name__
 
 
-def _census() -> tuple[list[nn.Module], list[Any]]:
+def census() -> tuple[list[nn.Module], list[Any]]:
     """Every module that the script has made, and every ``Accelerator``."""
+    gc.collect()
     objects = gc.get_objects()
     # By type, since ``isinstance`` would wake up proxies and lazy imports.
     kinds = {id(kind): kind for kind in map(type, objects)}

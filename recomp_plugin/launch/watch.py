@@ -115,25 +115,27 @@ class Watch:
             if not waits:
                 self._switch(on=False)
 
-    def _before_attach(self, model: nn.Module, options: Options) -> None:
-        from recomp_plugin.launch.loops import detach_loop, name_of
+    def _before_attach(self, model: nn.Module, options: Options) -> list[nn.Module]:
+        from recomp_plugin.launch.loops import census, detach_loop, name_of
         from recomp_plugin.parallel.agreement import is_rank_zero
         from recomp_plugin.parallel.notices import Reports, announce
 
         command.settle()
         if self.has_ended:
-            return
+            return []
         self._switch(on=False)
         detach_loop()
         # The command's own output may be data.
         Reports.go_to_stderr = isinstance(options, RunOptions)
         if isinstance(options, RunOptions):
             announce(lambda: f"recomp run: attached to {name_of(model)}.")
-            return
+            is_on_host = all(parameter.is_cpu for parameter in model.parameters())
+            return census()[0] if is_on_host and options.size("memory_budget") else []
         self.has_ended = True
         self._groups.uninstall()
         if is_rank_zero():
             print(_SCRIPT_WINS, file=sys.stderr, flush=True)
+        return []
 
 
 WATCH = Watch()

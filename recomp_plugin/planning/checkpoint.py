@@ -30,14 +30,14 @@ def allocations(trace: Trace, layer: Layer, deaths: Floats) -> tuple[list[Row], 
     released: dict[int, float] = {}
     for save in call.saves:
         buffer = trace.versions[save.version].buffer
-        released[buffer] = max(save.released, released.get(buffer, 0.0))
+        released[buffer] = max(min(save.used, save.released), released.get(buffer, 0.0))
     held: list[Row] = []
     made: list[Row] = []
     if call.random_state >= 0:  # Otherwise the checkpoint is only priced, for comparison.
         made.append((call.random_state, call.start, last))
         made += [(call.random_state, back, back + _REPLAY_TIME)] * (back < NEVER)
     scale = _REPLAY_TIME / (call.end - call.start + 1)
-    for index in layer.buffers.tolist():
+    for index in sorted({*layer.buffers.tolist(), *call.arguments}):
         buffer = trace.buffers[index]
         if buffer.origin is not Origin.STEP:
             continue

@@ -155,6 +155,8 @@ class TracedCall:
     needs_checkpoint: bool = False
     # A buffer the size of the generator's state, which a checkpoint keeps.
     random_state: int = -1
+    # The buffers of its arguments, which a checkpoint keeps whether or not it reads them.
+    arguments: set[int] = field(default_factory=set)
     # The name of its module's class.
     kind: str = ""
     # Whether it checkpoints parts of itself, in a way that has not been taken over.

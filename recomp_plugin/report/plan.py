@@ -221,7 +221,7 @@ class Plan:
         prediction = self.prediction
         rows = [
             [TIER_TITLES[t["tier"]], format_bytes(t["bytes"]), _rho(t["rho"]),
-             format_bytes(t["freed_bytes"]), _flops(t["replayed_flops"])]
+             format_bytes(t["freed_bytes"]), _flops(max(0, t["replayed_flops"]))]
             for t in self.tiers
         ]  # fmt: skip
         saved = format_bytes(prediction.kept_bytes + prediction.freed_bytes)

@@ -26,7 +26,9 @@ class Circumstances(NamedTuple):
     device_most: int
 
 
-def refuse_static(option: str, budget: int, static: Mapping[str, int], is_sharded: bool) -> BudgetError:
+def refuse_static(
+    option: str, budget: int, static: Mapping[str, int], is_sharded: bool
+) -> BudgetError:
     needed = sum(static.values())
     message = (
         f"{option} allows {format_bytes(budget)}, but static state alone takes {_exact(needed)}: "

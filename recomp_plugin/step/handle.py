@@ -49,8 +49,7 @@ class Handle:
         ``is_last`` says whether an update follows the step, and the others are then not logged.
         """
         check_model(model)
-        for listener in attach_listeners:
-            listener(model, options)
+        others = [other for listener in attach_listeners for other in listener(model, options)]
         outermost = model if outermost is None else outermost
         parallel = Parallelism(outermost, options, every_rank)
         try:
@@ -61,6 +60,8 @@ class Handle:
         except BaseException:
             parallel.close()
             raise
+        if others:
+            controller.guard.count_too(others)
         for owner in owners_within(model):
             owner.remove()
             controller.notices.warn(

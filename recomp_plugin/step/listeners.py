@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from recomp_plugin.config import Options
 
-attach_listeners: list[Callable[[Any, Options], None]] = []
+# Each returns other modules whose weights a budget counts. A CPU's count cannot find older tensors.
+attach_listeners: list[Callable[[Any, Options], Sequence[Any]]] = []

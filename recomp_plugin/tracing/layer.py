@@ -96,6 +96,8 @@ class TracedLayer(Recorder):
         return True
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = filter(None, map(self._ledger.find, tensors_in((args, kwargs))))
+        self._call.arguments.update(entry.index for entry in given)
         output = super().run(forward, args, kwargs)
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:

@@ -192,6 +192,33 @@ def test_the_device_is_the_default_limit(engine):
     run_fresh(DEVICE_IS_THE_LIMIT, engine, SIM_VALUES="small")
 
 
+AUTO = """
+import pytest, torch
+from cuda_kit import gpt
+from recomp_plugin import attach
+
+model, loss, plain = gpt((8, 1024), layers=6, width=512, heads=8, vocabulary=512, fused=True)
+
+def extra_flops():
+    with attach(model, memory_budget="auto") as handle:
+        for _ in range(3):
+            loss().backward()
+        return handle.metrics["recompute/overhead_flops_pct"]
+
+assert extra_flops() == 0
+torch.cuda.empty_cache()
+limit = torch.cuda.memory_reserved() + 0.45 * plain.peak
+torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+assert extra_flops() > 0
+with pytest.raises(torch.OutOfMemoryError):
+    loss().backward()
+"""
+
+
+def test_auto_recomputes_only_on_a_card_that_is_too_small():
+    run_fresh(AUTO, SIM_VALUES="small")
+
+
 FIRST_STEP = """
 import torch
 from benchmarks.workloads import build

@@ -182,7 +182,7 @@ def digest_of(name):
 if __name__ == "__main__":
     count_every_thread()
     for name in sys.argv[1:]:
-        print(f"=== {name}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"=== {name}\n")
         digest, peak = measured(digest_of, name)
         result = {"name": name, "rank": os.environ.get("RANK"), "digest": digest, "peak": peak}
         sys.stdout.write(f"{json.dumps(result)}\n")
