@@ -30,7 +30,12 @@ from recomp_plugin.config import Options
 from recomp_plugin.integrations.accelerate import attach_with
 from recomp_plugin.model.models import Models
 from recomp_plugin.model.wrapper import Owner, owners_within
+from recomp_plugin.parallel.notices import announce
 
+_IN_A_FUNCTION = (
+    "If the function that is being compiled runs the model, no peak is measured or planned for, "
+    "and any budget recomputes all of each layer. Compile the model itself to avoid that."
+)
 # What ``attach_loop`` has attached. Its models keep it alive, and nothing else may.
 _OWN: weakref.WeakSet[Owner] = weakref.WeakSet()
 _MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -63,6 +68,8 @@ def attach_loop(
         attach_with(options, models if len(models) > 1 else models[0], host, own)
     _OWN.update(owner for model in models for owner in owners_within(model))
     _MODELS.update(models)
+    if called is None:
+        announce(lambda: _IN_A_FUNCTION)
     return True
 
 

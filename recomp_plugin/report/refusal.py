@@ -14,6 +14,8 @@ from recomp_plugin.sizes import MIB, format_bytes
 ACTIVATIONS, LOSS_HEAD = "activations", "loss head"
 # A remedy is named if what it acts on is at least this share of the memory in question.
 _WORTHWHILE = 0.1
+# Other options are named if they meet the budget, or take this share off the minimum.
+_NOTICEABLE = 0.02
 
 
 class Circumstances(NamedTuple):
@@ -76,7 +78,8 @@ def refuse_step(
         parts.append(_static_remedies(breakdown, circumstances.is_sharded))
     if if_held > minimum:
         parts.append(f"If gradients are accumulated, or cleared late, it is {_exact(if_held)}.")
-    parts += [f"With {name} it is {_exact(size)}." for name, size in ways_out.items()]
+    enough = max(budget, (1 - _NOTICEABLE) * minimum)
+    parts += [f"With {name} it is {_exact(n)}." for name, n in ways_out.items() if n <= enough]
     parts += [
         f"With {name}, tiles bring it to about {format_bytes(size)}."
         for name, size in tiled.items()

@@ -25,7 +25,7 @@ def test_three_lines_give_measured_peaks_and_the_cost(settings, capsys):
 
     plain = Measured(model, loss).peak
     with checkpointed(model.blocks):
-        least = Measured(model, loss).peak
+        least = [Measured(model, loss).peak for _ in range(2)][-1]
     with attach(model) as handle:
         capsys.readouterr()
         peak = [Measured(model, loss).peak for _ in range(2)][-1]
