@@ -122,8 +122,8 @@ def name_of(model: nn.Module) -> str:
     if isinstance(model, Models):
         return " and ".join(map(name_of, model.values()))
     children = children_of(model)
-    inner = [child for name, child in children.items() if name in WRAPPER_CHILDREN]
-    is_wrapper = inner and inner[0] is not None and (len(children) == 1 or FABRIC_CHILD in children)
+    inner = [child for name, child in children.items() if name in WRAPPER_CHILDREN and child is not None]
+    is_wrapper = inner and (len(children) == 1 or FABRIC_CHILD in children)
     return name_of(inner[0]) if is_wrapper else type(model).__name__
 
 

@@ -29,8 +29,8 @@ def allocations(trace: Trace, layer: Layer, deaths: Floats) -> tuple[list[Row], 
     last = max(releases, default=call.end)
     released: dict[int, float] = {}
     for save in call.saves:
-        buffer = trace.versions[save.version].buffer
-        released[buffer] = max(min(save.used, save.released), released.get(buffer, 0.0))
+        index = trace.versions[save.version].buffer
+        released[index] = max(min(save.used, save.released), released.get(index, 0.0))
     held: list[Row] = []
     made: list[Row] = []
     if call.random_state >= 0:  # Otherwise the checkpoint is only priced, for comparison.

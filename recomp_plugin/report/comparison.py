@@ -67,7 +67,8 @@ class Comparison:
 
     def advice(self) -> list[str]:
         """For a run whose user has left the choice to the default."""
-        options, around, lines = self._planner.options, self._surroundings, []
+        options, around = self._planner.options, self._surroundings
+        lines: list[str] = []
         if around is None or options.has_budget or not options.rules.searches:
             return lines
         was_on = any(call.can_checkpoint for call in self._planner.trace.calls)
