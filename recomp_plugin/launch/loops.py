@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import inspect
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,8 @@ def attach_loop(
     is_unreal = under_fake_tensors() or why_not_record() not in ("", ALREADY_CHECKPOINTS)
     if is_unreal or current_pass() != -1 or (called is None and not optimized):
         return False
+    if optimized and _parameters_of(_MODELS).issuperset(optimized):
+        return True  # Only an optimizer has been replaced, as some loops do at every step.
     # Nothing leads from a module to those around it, or from a parameter to its module.
     modules, hosts = census()
     models = trained_models(modules, called, optimized)
@@ -60,9 +62,9 @@ def attach_loop(
     if any(owner not in _OWN for model in models for owner in owners_within(model)):
         return True  # A trainer's callback has attached.
     if _OWN and set(_MODELS) == set(models):
-        return True  # Only an optimizer has been replaced.
-    held = {id(parameter) for model in models for parameter in model.parameters()}
-    own = [each for each in optimizers if not held.isdisjoint(_parameters(each))]
+        return True
+    held = _parameters_of(models)
+    own = [each for each in optimizers if not held.isdisjoint(_stepped_by(each))]
     host = next((each for each in hosts if _has_prepared(each, models[0])), None)
     with torch.inference_mode(False):
         attach_with(options, models if len(models) > 1 else models[0], host, own)
@@ -122,7 +124,9 @@ def name_of(model: nn.Module) -> str:
     if isinstance(model, Models):
         return " and ".join(map(name_of, model.values()))
     children = children_of(model)
-    inner = [child for name, child in children.items() if name in WRAPPER_CHILDREN and child is not None]
+    inner = [
+        child for name, child in children.items() if name in WRAPPER_CHILDREN and child is not None
+    ]
     is_wrapper = inner and (len(children) == 1 or FABRIC_CHILD in children)
     return name_of(inner[0]) if is_wrapper else type(model).__name__
 
@@ -152,7 +156,11 @@ def _running() -> set[int]:
     return found
 
 
-def _parameters(optimizer: Optimizer) -> set[int]:
+def _parameters_of(models: Iterable[nn.Module]) -> set[int]:
+    return {id(parameter) for model in models for parameter in model.parameters()}
+
+
+def _stepped_by(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 

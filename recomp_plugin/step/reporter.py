@@ -45,7 +45,8 @@ class Reporter:
 
 def _first_report(plan: Plan, guard: Guard) -> str:
     statics, budget = guard.statics, guard.budget
-    fixed, knows = statics.fixed + budget.other_allocated_bytes, bool(guard.updates.optimizers())
+    fixed = statics.fixed + budget.other_allocated_bytes
+    knows = bool(statics.optimizer or guard.updates.optimizers())
     around = Surroundings(fixed, statics.optimizer_step, budget.device_limit, knows)
     return f"{plan.first_report(around)}\n{paragraph(guard.counting.shortfall)}".rstrip()
 

@@ -62,7 +62,7 @@ def test_the_report_and_the_plot(plan, tmp_path):
     arguments = "--seq", 256, "--batch", 2, "--memory", "16MiB", "--plot", picture
     status, output, _ = plan(GPT2, *arguments, source=tmp_path / "config.json")
     assert status == 0 and max(map(len, output.splitlines())) <= 80
-    assert "attention span" in output and "It fits" in " ".join(output.split())
+    assert "attention scores" in output and "It fits" in " ".join(output.split())
     table = output.partition("largest batch that fits")[2].splitlines()[3:8]
     assert [row.split()[0] for row in table] == list(POLICIES)
     assert "attention tier" in picture.read_text() and "budget" in picture.read_text()

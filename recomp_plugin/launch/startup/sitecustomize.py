@@ -55,7 +55,7 @@ class _AfterImport:
         from importlib import import_module, machinery, util
 
         name = os.path.basename(_PACKAGE)
-        if name not in sys.modules and util.find_spec(name) is None:  # As from a bare checkout.
+        if name not in sys.modules:  # This interpreter may have another version of it, or none.
             spec: Any = machinery.PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
             sys.modules[name] = util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[name])
