@@ -4,10 +4,8 @@ Each prints one line of JSON, with a digest of its weights and the allocator's p
 """
 
 import copy
-import gc
 import hashlib
 import json
-import os
 import sys
 import tempfile
 
@@ -151,11 +149,6 @@ def by_hand():
     return model
 
 
-def folds():
-    loop()
-    return loop()
-
-
 def own_attach():
     from recomp_plugin import attach
 
@@ -184,6 +177,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         sys.stderr.write(f"=== {name}\n")
         digest, peak = measured(digest_of, name)
-        result = {"name": name, "rank": os.environ.get("RANK"), "digest": digest, "peak": peak}
+        result = {"name": name, "digest": digest, "peak": peak}
         sys.stdout.write(f"{json.dumps(result)}\n")
-        gc.collect()

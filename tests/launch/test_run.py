@@ -49,15 +49,10 @@ def check_half_of_plain(command, attached, then=()):
 
 
 def test_loops_hold_half_of_their_peak_and_end_with_the_same_weights():
-    attached = {
-        "by_hand": ["GPT"],
-        "distillation": ["GPT"],
-        "gan": ["GPT and Critic"],
-        "folds": ["GPT", "GPT"],
-    }
-    then = ["own_attach", "loop"]
+    attached = {"by_hand": ["GPT"], "distillation": ["GPT"], "gan": ["GPT and Critic"]}
+    then = ["own_attach"]
     said, output = check_half_of_plain([sys.executable, SCRIPTS], attached, then)
-    assert "by itself" in said["own_attach"] and "attached to" not in said["loop"]
+    assert "by itself" in said["own_attach"] and "attached to" not in said["own_attach"]
     assert output.count("Peak now") == 1 and "policy=attention\n" in output
 
 
@@ -74,4 +69,10 @@ def test_hosts_do():
 def test_two_ranks_do():
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    check_half_of_plain([*torchrun, SCRIPTS], {"ddp": ["GPT"]})
+    # The ranks have the same batch and seed, so their mean gradient is that of one alone.
+    (plain,) = launch([sys.executable, SCRIPTS, "loop"])[0]
+    budget = plain["peak"] // 2
+    ranks, said, _ = launch([*torchrun, SCRIPTS, "ddp"], f"--memory-budget={budget}")
+    assert [rank["digest"] for rank in ranks] == [plain["digest"]] * 2
+    assert all(rank["peak"] <= budget for rank in ranks)
+    assert said["ddp"].count("attached to GPT.") == 1

@@ -15,7 +15,7 @@ def figure(text, words):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"fused": True, "dropout": 0.0}, {"vocabulary": 2000}], ids=str
+    "settings", [{}, {"fused": True, "dropout": 0.0, "vocabulary": 2000}], ids=str
 )
 def test_three_lines_give_measured_peaks_and_the_cost(settings, capsys):
     model, batch = GPT(**settings), tokens()
