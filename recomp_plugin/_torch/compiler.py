@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -50,6 +51,11 @@ class Resuming(functools.partial[Any]):
             set_callback(before)
 
     never_compile(__call__, callees=False)
+
+
+def before_compiling(call: Callable[[], None]) -> None:
+    """Have dynamo, which must have been imported, call this before it takes up any frame."""
+    sys.modules["torch._dynamo.callback"].on_compile_start(lambda _: call())
 
 
 def is_compiler_working() -> bool:

@@ -147,7 +147,7 @@ class Controller:
         self._clock.start()
         statics, device, outstanding = guard.statics, guard.statics.device, outstanding_bytes()
         guard.headroom.note_start(device.read(), self._unfinished)
-        self._unfinished = None
+        self._unfinished, guard.budget.inputs = None, signature
         if outstanding:
             outstanding = _round_up(outstanding) * options.has_budget
         limits = guard.begin_step(outstanding)
@@ -287,8 +287,7 @@ class Controller:
         if self._plans.awaits_trace(context.form):
             self._settled.clear()
         if planned is not None:
-            engines = self.engines.use(result)
-            self.reporter.show(planned, engines, guard.counting.shortfall)
+            self.reporter.show(planned, self.engines.use(result), guard)
         spent = time.perf_counter() - start
         if device.is_asynchronous:  # The device may hide it, as the clock will find.
             self._clock.closing, spent = spent * (result.trace is None), 0.0

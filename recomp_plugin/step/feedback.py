@@ -58,9 +58,9 @@ def check_drift(notices: Notices, before: Prediction, after: Prediction) -> None
         if changed:
             notices.warn(
                 "drift",
-                f"Anchor drift in '{changed[0]}': its operators have changed, and the dropped "
-                f"spans now cost {new:.1f} FLOPs per byte, against {old:.1f} when first planned. "
-                "They have been planned again; print the plan to see which.",
+                f"Layer '{changed[0]}' runs other operators than it did, and recomputing now "
+                f"costs {new:.1f} FLOPs per byte freed, against {old:.1f} when first planned. "
+                "It has been planned again; print the plan to see how.",
             )
 
 
@@ -83,9 +83,13 @@ def warn_of_device(
 ) -> None:
     predicted = budget.predicted(prediction, statics)
     if predicted > budget.device_limit:
+        remedy = "Use a smaller batch with gradient accumulation."
+        if budget.inputs.batch <= 1:
+            remedy = "Use shorter or smaller inputs."
+        remedy += f" With memory_budget={budget.device_limit}, the refusal lists what would fit."
         notices.warn(
             "device",
             f"policy='{prediction.planner.options.policy}' needs {format_bytes(predicted)} at the "
             f"least, but the device has {format_bytes(budget.device_limit)} after its margin, so "
-            "this run may exhaust its memory. Use a smaller batch with gradient accumulation.",
+            f"this run may exhaust its memory. {remedy}",
         )
