@@ -75,7 +75,8 @@ class Part:
     def sizes(self) -> set[int]:
         """Those that have nothing to do with the rows."""
         found = {size for _, shape, _ in self._forms for size in shape}
-        for item in (*contents(self._module), *self._leaves):
+        # Hooks are filed under a count of all that the process has ever registered.
+        for item in (*contents(self._module, but="_hooks"), *self._leaves):
             if isinstance(item, Tensor):
                 found.update(item.shape)
             elif type(item) is int:
@@ -151,12 +152,15 @@ def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, bare(value)
 
 
-def contents(module: nn.Module) -> list[Any]:
-    """All that it and its submodules hold, directly or in one list, set or dictionary."""
+def contents(module: nn.Module, but: str | None = None) -> list[Any]:
+    """All that it and its submodules hold, directly or in one list, set or dictionary; ``but`` for
+    attributes with that in their names."""
     found: list[Any] = []
     for each in module.modules():
         found.append(type(each))
-        for _, value in _attributes(each):
+        for name, value in _attributes(each):
+            if but is not None and but in name:
+                continue
             if isinstance(value, dict):
                 found += (*value, *value.values())
             else:

@@ -360,3 +360,16 @@ def test_the_minimum_works_whether_the_head_or_a_layer_sets_it(length, tied):
         for _ in range(2):
             held.clear()
             assert 0.85 * least < Measured(model, loss).peak <= least
+
+
+def test_the_smallest_budget_does_not_depend_on_how_many_hooks_came_before():
+    """FSDP gives every module hooks, whose numbers are no sizes for a trial to avoid."""
+
+    def least(hooks):
+        model, loss = family("llama")
+        for module in model.modules():
+            for _ in range(hooks):
+                module.register_state_dict_pre_hook(print)
+        return refusal(model, loss, exact=False).minimum_bytes
+
+    assert least(40) == least(0)
