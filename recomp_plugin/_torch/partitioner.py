@@ -7,7 +7,7 @@ Nothing here imports the compiler before the user has.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -19,6 +19,7 @@ from torch import fx
 from recomp_plugin._torch.compiler import constant_while_tracing
 from recomp_plugin._torch.listeners import CompileListener, current
 from recomp_plugin._torch.modes import unrecorded
+from recomp_plugin._torch.tensors import inner_tensors, is_weight, tensors_in
 
 Function = Callable[..., Any]
 MODULE = "torch._functorch.partitioners"
@@ -30,18 +31,18 @@ class Symbolic:
     """A size that changes from call to call."""
 
     expression: Any
+    # 0 if it depends on the data.
     example: int = field(compare=False)
 
-    def value(self, symbols: Mapping[Any, int]) -> int:
+    def value(self, symbols: Mapping[Any, int], unknown: int) -> int:
         found = self.expression.subs(symbols)
-        return int(found) if found.is_number else self.example
+        return int(found) if found.is_number else self.example or unknown
 
 
 def size_of(size: Any) -> int | Symbolic:
-    """One that depends on the data counts as 1. The allocator's readings make up for that."""
     if isinstance(size, int) or size.node.expr.is_number:
         return size if isinstance(size, int) else int(size.node.expr)
-    return Symbolic(size.node.expr, size.node.hint or 1)
+    return Symbolic(size.node.expr, size.node.hint or 0)
 
 
 def symbols_of(graph: fx.GraphModule) -> dict[Any, int]:
@@ -51,16 +52,68 @@ def symbols_of(graph: fx.GraphModule) -> dict[Any, int]:
     return {expression: at for expression, at in sizes.items() if expression.is_Symbol}
 
 
+def _memory_of(value: Any) -> set[int]:
+    tensors = (part for tensor in tensors_in(value) for part in inner_tensors(tensor))
+    return {tensor.untyped_storage()._cdata for tensor in tensors if torch._C._has_storage(tensor)}
+
+
 def needs_backward(graph: fx.GraphModule) -> bool:
-    values = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
-    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+    """Not if it only hands on its inputs, or views of them."""
+    inputs, outputs = (
+        tensors_in([node.meta.get("example_value") for node in nodes])
+        for nodes in (
+            graph.graph.find_nodes(op="placeholder"),
+            graph.graph.output_node().all_input_nodes,
+        )
+    )
+    given = _memory_of(inputs)
+    return any(tensor.requires_grad and not _memory_of(tensor) <= given for tensor in outputs)
 
 
-def writes_inputs(graph: fx.GraphModule) -> bool:
-    """Norms update their running statistics without counting a version."""
-    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
-    is_counted = any(isinstance(value, torch.Tensor) and value._version for value in values)
-    return is_counted or any(name in graph.code for name in ("batch_norm", "instance_norm"))
+class Inputs:
+    """Those of dynamo's graph that may hold other values by the time of backward."""
+
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._written: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor] = []
+        for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=False):
+            example = node.meta.get("example_value")
+            if not (isinstance(tensor, torch.Tensor) and isinstance(example, torch.Tensor)):
+                continue
+            if not example.is_inference() and example._version:
+                self._written.append(tensor)
+            elif hasattr(tensor, "_dynamo_static_input_type") or "_buffers_" in node.name:
+                self._buffers += [] if is_weight(tensor) else [tensor]
+        # Norms update their running statistics without counting a version.
+        has_statistics = any(name in graph.code for name in ("batch_norm", "instance_norm"))
+        self.are_written = bool(self._written) or has_statistics
+
+    def changing(self, joint: fx.Graph, saved: Sequence[fx.Node]) -> set[fx.Node]:
+        """In a joint graph: those that forward writes, and the buffers that plain training leaves
+        their owners free to write, since it has not ``saved`` them."""
+        copies = joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        kept = _memory_of([node.meta.get("val") for node in saved])
+        free = {
+            n for n in _like(self._buffers, joint) if kept.isdisjoint(_memory_of(n.meta["val"]))
+        }
+        return {node.args[0] for node in copies} | _like(self._written, joint) | free
+
+
+def _like(tensors: Sequence[torch.Tensor], joint: fx.Graph) -> set[fx.Node]:
+    """The inputs that stand for ``tensors``. One that cannot be followed is known by its type."""
+    nodes = {n: n.meta.get("val") for n in joint.find_nodes(op="placeholder")}
+    fakes: Any = torch._guards.TracingContext.get().fake_mode
+    memory, types = set(), set()
+    for tensor in tensors:
+        fake = fakes.fake_tensor_converter._get_memo(tensor)
+        memory |= _memory_of(fake)
+        types |= {(tensor.dtype, tensor.dim())} if fake is None else set()
+    return {
+        node
+        for node, value in nodes.items()
+        if isinstance(value, torch.Tensor)
+        and (not memory.isdisjoint(_memory_of(value)) or (value.dtype, value.dim()) in types)
+    }
 
 
 # Layers within a larger graph.
@@ -208,17 +261,6 @@ def fusion_test() -> Callable[[fx.Node], bool]:
         or node.target is cat
         or getattr(node.target, "namespace", "") == "prims"
     )
-
-
-def overwritten_inputs(graph: fx.Graph) -> set[fx.Node]:
-    """Those that forward writes, within the graph or just after it."""
-    inputs = [node for node in graph.find_nodes(op="placeholder") if not is_for_backward(node)]
-    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    found = {node.args[0] for node in copies}
-    facts = getattr(torch._guards.TracingContext.get().fw_metadata, "input_info", ())
-    if len(facts) != len(inputs):  # Subclasses have been unwrapped, so any may be meant.
-        return set(inputs) if any(each.mutates_data for each in facts) else found
-    return found | {node for node, each in zip(inputs, facts, strict=True) if each.mutates_data}
 
 
 def is_for_backward(node: fx.Node) -> bool:

@@ -23,7 +23,7 @@ from recomp_plugin._torch import compiler, partitioner, patches
 from recomp_plugin._torch.listeners import current
 from recomp_plugin._torch.modules import COMPILED_CHILD
 from recomp_plugin.compiled.joint import Joint
-from recomp_plugin.compiled.menu import menus
+from recomp_plugin.compiled.menu import Menu, menus
 from recomp_plugin.compiled.variants import Family, Part, Variant
 from recomp_plugin.config import Options
 from recomp_plugin.devices import Device
@@ -34,6 +34,8 @@ FLOPS_PER_BYTE = {True: 250, False: 16}
 # With no budget, a first step is compiled as the policy asks if that keeps under this share of the
 # free memory. That spares it a second compile.
 _AMPLE = 0.5
+# To the cut, a size that depends on the data.
+_UNKNOWN_SIZE = 4096
 _NO_HOOK = (
     "This version of torch, or this backend of torch.compile, does not let the plugin choose what "
     "compiled layers save. {} Compile with the default backend, or leave the layers uncompiled."
@@ -67,7 +69,7 @@ class Compiler:
         # The layer that is running under the compiler, if that was entered at the layer.
         self.layer: str | None = None
         # Whether any graph has taken layers in from outside them, and whether several at once.
-        self.has_inlined = self.has_several = False
+        self.has_inlined = self.has_several = self.is_in_use = False
         self.graphs = 0
         self._parts: dict[int, Part] = {}
         self._families: dict[tuple[int, ...], Family] = {}
@@ -75,6 +77,7 @@ class Compiler:
         self.remove = weakref.finalize(self, _remove, self.mark)
 
     def listen(self) -> None:
+        self.is_in_use = True
         try:
             patches.BACKEND_CALL.hold(self.mark)
         except AttributeError:
@@ -109,14 +112,14 @@ class Compiler:
         name = code.co_name.removeprefix("torch_dynamo_resume_in_")
         site = f", {name}:{code.co_firstlineno}" * (code.co_filename != __file__)
         share, symbols = runner.next_share(site), partitioner.symbols_of(graph)
-        job = _Job(self, share, self.layer is not None, layers > 1 and bool(symbols))
-        writes = partitioner.writes_inputs(graph)
+        given = partitioner.Inputs(graph, inputs)
+        job = _Job(self, share, given, self.layer is not None, layers > 1 and bool(symbols))
         function = self._run_backend(job, graph, inputs, backend)
         if not job.family.parts and not partitioner.needs_backward(graph):
             return function
         if not job.family.parts:
             held = "A budget is held coarsely: a layer that is compiled alone is recomputed whole."
-            if (job.is_one_layer or layers == 1) and not writes:
+            if (job.is_one_layer or layers == 1) and not given.are_written:
                 function = partial(checkpoint, function, use_reentrant=False)
             self._notices.warn("no hook", _NO_HOOK.format(held))
         family = self._families.setdefault(job.family.key, job.family)
@@ -150,8 +153,12 @@ class Compiler:
         """Later variants take the first one's menus, whatever lengths they are compiled at."""
         if joint.key not in self._parts:
             device, options, own = self._device(), self._options, joint.choice_of(saved)
-            rate, sizes = FLOPS_PER_BYTE[device.is_asynchronous], joint.shapes.at({})
+            rate, sizes = FLOPS_PER_BYTE[device.is_asynchronous], joint.shapes.at({}, _UNKNOWN_SIZE)
             found = menus(joint.flow, sizes, own, joint.checkpointed, options, rate)
+            if joint.shapes.needs_data:  # No variant's memory can be foretold, so there is one.
+                picks = [-1 if options.has_budget else menu.preferred for menu in found]
+                only = (m.entries[at]._replace(bytes=0) for m, at in zip(found, picks, strict=True))
+                found = [Menu([entry], 0) for entry in only]
             room = 0 if options.has_budget else _AMPLE * device.memory().free / len(self._layers)
             first = tuple(
                 preferred if entries[preferred].bytes < room else len(entries) - 1
@@ -184,15 +191,22 @@ class _Job:
     """Answers the partitioner while one variant is compiled."""
 
     def __init__(
-        self, owner: Compiler, share: float | None, is_one_layer: bool, is_coarse: bool
+        self,
+        owner: Compiler,
+        share: float | None,
+        given: partitioner.Inputs,
+        is_one_layer: bool,
+        is_coarse: bool,
     ) -> None:
-        self._owner, self._share, self.is_one_layer = owner, share, is_one_layer
+        self._owner, self._share, self._given = owner, share, given
+        self.is_one_layer = is_one_layer
         self.family = Family([], is_coarse)
 
     def choose(
         self, module: fx.GraphModule, saved: list[fx.Node], sizes: list[fx.Node], outputs: int
     ) -> bool:
-        joint, family = Joint(module, outputs, self.is_one_layer), self.family
+        changing = self._given.changing(module.graph, saved)
+        joint, family = Joint(module, outputs, changing, self.is_one_layer), self.family
         part = self._owner.part_for(joint, [*saved, *sizes])
         family.parts.append(part)
         choice = part.choice(family.by_part(family.picks(self._share))[-1])

@@ -46,11 +46,12 @@ class Shapes:
         self.calls: list[tuple[Operator | None, Any, tuple[int, ...]]] = []
 
     @property
-    def is_dynamic(self) -> bool:
-        return any(isinstance(n, Symbolic) for spec in self.values for n in spec.shape)
+    def needs_data(self) -> bool:
+        return any(isinstance(n, Symbolic) and not n.example for v in self.values for n in v.shape)
 
-    def at(self, symbols: Mapping[Any, int]) -> Sizes:
-        number = cache(partial(Symbolic.value, symbols=symbols))
+    def at(self, symbols: Mapping[Any, int], unknown: int = 1) -> Sizes:
+        """A size that depends on the data is ``unknown``. Readings make up for that."""
+        number = cache(partial(Symbolic.value, symbols=symbols, unknown=unknown))
 
         def shape_of(spec: Spec) -> tuple[int, ...]:
             return tuple(number(n) if isinstance(n, Symbolic) else n for n in spec.shape)
@@ -71,7 +72,14 @@ class Shapes:
 
 
 class Joint:
-    def __init__(self, module: fx.GraphModule, forward_outputs: int, is_one_layer: bool) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        forward_outputs: int,
+        changing: set[fx.Node],
+        is_one_layer: bool,
+    ) -> None:
+        """Nothing is replayed that reads one of the ``changing`` inputs."""
         self._graph = graph = module.graph
         self.shapes, self.flow = Shapes(), Dataflow([], [], set(), set(), set())
         results = [*graph.output_node().args[0]]  # type: ignore[misc]
@@ -85,7 +93,7 @@ class Joint:
         self._numbers: dict[fx.Node, int] = {}
         self._layers = dict.fromkeys(self._forward, 0) if is_one_layer else self._find_layers()
         self._fuses = partitioner.fusion_test()
-        self._overwritten = partitioner.overwritten_inputs(graph)
+        self._overwritten = changing
         # Torch saves a generator's state in the wrong place if it saves objects too.
         inputs = graph.find_nodes(op="placeholder")
         self._may_draw = all(

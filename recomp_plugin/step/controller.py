@@ -242,9 +242,6 @@ class Controller:
             touch(self._settled, entry, _SETTLED_ENTRIES)
         if plan.prediction is not None and not plan.prediction.fits and not self._parallel.agrees:
             self._raise(self.guard.budget.check_step(plan.prediction, statics))
-        if first is not None and first.uncompiled and context.can_trace:
-            # ``torch.compile`` puts back the dispatch keys that it found, so the tracer must stay.
-            return replace(plan, traces=True)
         return plan
 
     def _needs_tiles(self, context: StepContext, limits: MemoryLimits, call: LayerCall) -> bool:

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,11 +37,14 @@ from recomp_plugin.step.controller import Controller
 from recomp_plugin.step.evaluation import Evaluation, widest_outside
 from recomp_plugin.step.forwards import Forwards, forget_outstanding
 from recomp_plugin.step.step import Step
-from recomp_plugin.tracing.signature import signature_of
+from recomp_plugin.tracing.signature import Signature, signature_of
 
 # The name of a graph that has taken layers in from outside.
 _INLINED = "compiled graph"
 _NO_ARGUMENTS = signature_of((), {})
+# The first layer with its arguments, by which a step is planned; or none, for compiled layers.
+_FirstCall = tuple[Wrapper | None, Signature, Any, Any]
+_AT_ENTRY: _FirstCall = None, _NO_ARGUMENTS, (), {}
 
 
 class Session:
@@ -226,13 +230,12 @@ class Session:
                 self._begin_call(step, wrapper, args, kwargs)
             self._model_depth, self._in_layer = model_depth + 1, wrapper.is_layer
             signature = signature_of(args, kwargs) if wrapper.is_layer else _NO_ARGUMENTS
-            if wrapper.uncompiled and not (wrapper.is_layer and self._controller.tiles.tiling):
-                self._plan_at_entry(step)
+            if wrapper.uncompiled:
+                may_tile = wrapper.is_layer and self._controller.tiles.tiling is not None
+                call = (wrapper, signature, args, kwargs) if may_tile else _AT_ENTRY
+                self._plan(step, call, in_compiler=depth > 0)
             elif wrapper.is_layer and not step.is_planned:
-                assert self._context is not None
-                step.follow(
-                    self._controller.plan_step(self._context, wrapper, signature, args, kwargs)
-                )
+                self._plan(step, (wrapper, signature, args, kwargs))
             if wrapper.uncompiled and step.course.plan.tiles:  # Only eager code runs in tiles.
                 wrapper = wrapper.uncompiled
                 self.compiler.step_aside()
@@ -241,8 +244,8 @@ class Session:
                 output = step.run_compiled(wrapper, args, kwargs)
             elif wrapper.is_layer:
                 if self._demand and step.course.plan.prediction is None and step.offloader:
-                    call = step.result.calls, wrapper.name, signature
-                    self._demand.before_layer(step.offloader, step.watch.meter, *call)
+                    place = step.result.calls, wrapper.name, signature
+                    self._demand.before_layer(step.offloader, step.watch.meter, *place)
                 takeover = self._takeover if self._takeover and self._takeover.is_active else None
                 output = step.run_layer(wrapper, signature, args, kwargs, takeover, start)
             else:
@@ -279,14 +282,16 @@ class Session:
         start, step = time.perf_counter(), self._step_for_graph()
         if step is None or current_pass() != -1 or why_not_record():
             return variant.function(*args)
-        self._plan_at_entry(step)
+        self._plan(step, _AT_ENTRY, in_compiler=True)
         return step.run_graph(
             (self.compiler.layer or _INLINED) + variant.site, variant, args, start
         )
 
-    def _plan_at_entry(self, step: Step) -> None:
-        if not step.is_planned and self._context is not None:
-            step.follow(self._controller.plan_step(self._context, None, _NO_ARGUMENTS, (), {}))
+    def _plan(self, step: Step, call: _FirstCall, in_compiler: bool = False) -> None:
+        if not step.is_planned and (context := self._context) is not None:
+            plan = self._controller.plan_step(context, *call)
+            # ``torch.compile`` puts back the dispatch keys that it found, so a tracer must stay on.
+            step.follow(replace(plan, traces=True) if in_compiler and context.can_trace else plan)
 
     def _join_step(self, entry: str, args: Any, kwargs: Any) -> Step:
         step = self._step
@@ -316,8 +321,8 @@ class Session:
             self._takeover.refresh()
         # Dynamo picks a variant before any layer is heard of. Only tiles are worth waiting for one.
         compiler = self.compiler
-        if compiler.graphs and (compiler.has_inlined or self._controller.tiles.tiling is None):
-            self._plan_at_entry(step)
+        if compiler.is_in_use and (compiler.has_inlined or self._controller.tiles.tiling is None):
+            self._plan(step, _AT_ENTRY)
         if step.result.calls and (wrapper is None or context.entry != BATCH):
             step.course.later_forwards += 1
 

@@ -24,6 +24,8 @@ from recomp_plugin.errors import anchor_changed
 from recomp_plugin.tape.storage import is_plain
 
 _SCALARS = type(None), bool, int, float, str, torch.dtype, torch.device
+# They run outside ``forward``, and are filed under a count of all that the process has registered.
+_HOOKS = "_hooks"
 # A buffer up to this size is copied, since its owner may change it before backward.
 _MOST_COPIED = 1 << 16
 
@@ -67,7 +69,7 @@ class Part:
     @cached_property
     def form(self) -> Hashable:
         """Equal for calls that do the same to a row, as those of identical layers do."""
-        state = tuple(map(_summary, contents(self._module)))
+        state = tuple(map(_summary, contents(self._module, but=_HOOKS)))
         call = tuple(self._leaves), str(self._layout), tuple(self._forms)
         ones = tuple(size == 1 for size in self.lead)
         return state, _summary(self._forward), call, ones, self.device, self._autocast
@@ -75,8 +77,7 @@ class Part:
     def sizes(self) -> set[int]:
         """Those that have nothing to do with the rows."""
         found = {size for _, shape, _ in self._forms for size in shape}
-        # Hooks are filed under a count of all that the process has ever registered.
-        for item in (*contents(self._module, but="_hooks"), *self._leaves):
+        for item in (*contents(self._module, but=_HOOKS), *self._leaves):
             if isinstance(item, Tensor):
                 found.update(item.shape)
             elif type(item) is int:

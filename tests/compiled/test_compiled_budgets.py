@@ -139,27 +139,69 @@ def test_a_compiled_function_around_the_model_holds_a_budget_within_a_step():
     assert all(each.equals(expected.last) for each in steps)
 
 
-def test_nothing_is_replayed_from_a_buffer_that_forward_has_changed():
-    class Drifting(nn.Module):
+class Shifting(nn.Module):
+    def __init__(self, writes):
+        super().__init__()
+        self.up, self.down, self.writes = nn.Linear(16, 64), nn.Linear(64, 16), writes
+        self.register_buffer("shift", torch.ones(16))
+
+    def forward(self, x):
+        added = self.down(F.gelu(self.up(2 * x + self.shift)))
+        if self.writes == "its buffer":
+            self.shift.add_(1)
+        return x.add_(added) if self.writes == "its input" else x + added
+
+
+def shifting(writes=None, trains=True):
+    torch.manual_seed(0)
+    model, x = nn.Module(), torch.randn(256, 16)
+    model.first, model.last = (nn.Linear(16, 16) for _ in range(2))
+    model.blocks = nn.Sequential(*(Shifting(writes) for _ in range(3)))
+    for part in (model.first, model.blocks):
+        part.requires_grad_(trains)
+
+    def loss(model):
+        value = model.last(model.blocks(model.first(x).clone())).square().sum()
+        for block in model.blocks if writes == "through data" else ():
+            block.shift.data.add_(1)
+        return value
+
+    return model, loss
+
+
+@pytest.mark.parametrize("writes", ["its buffer", "its input", "through data"])
+def test_nothing_is_replayed_from_what_has_changed_since(writes):
+    expected = train(shifting(writes), lambda model, _: model)
+    run = train(shifting(writes), each_layer, policy="full")
+    assert run.last.equals(expected.last) and run.peak < expected.peak
+
+
+@pytest.mark.parametrize(("policy", "trains"), [("none", True), ("full", False)])
+def test_compiled_layers_with_nothing_to_drop_leave_torch_as_it_was(policy, trains):
+    expected = train(shifting(trains=trains), each_layer)
+    assert train(shifting(trains=trains), each_layer, policy=policy).last.equals(expected.last)
+    assert not torch._C._dispatch_tls_local_include_set().has(torch._C.DispatchKey.Python)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_sizes_that_depend_on_the_data_hold_a_budget():
+    class Picking(nn.Module):
         def __init__(self):
             super().__init__()
-            self.up, self.down = nn.Linear(16, 64), nn.Linear(64, 16)
-            self.register_buffer("shift", torch.ones(64))
+            self.mlp = nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 16))
 
         def forward(self, x):
-            x = x + self.down((self.up(x) + self.shift).sin().cos())
-            self.shift.add_(1)
-            return x
+            rows = (x[:, 0] > -1).nonzero()[:, 0]
+            return x.index_add(0, rows, self.mlp(x[rows]))
 
     def make():
-        torch.manual_seed(0)
-        model, x = nn.Module(), torch.randn(256, 16)
-        model.blocks = nn.Sequential(Drifting(), Drifting(), Drifting())
-        return model, lambda model: model.blocks(x).sum()
+        model, loss = shifting()
+        model.blocks = nn.Sequential(*(Picking() for _ in range(6)))
+        return model, loss
 
-    # Torch's own choice replays that sum, so only an eager run is right to compare with.
-    runs = train(make(), lambda model, _: model), train(make(), each_layer, policy="full")
-    assert runs[1].last.equals(runs[0].last) and runs[1].peak < runs[0].peak
+    expected = train(make(), each_layer)
+    run = train(make(), each_layer, activation_budget=(budget := int(0.8 * expected.peak)))
+    assert run.peak <= budget and run.last.equals(expected.last)
 
 
 @pytest.mark.slow
