@@ -354,7 +354,7 @@ class Guard:
         self._overruns += 1
         self._notices.warn(
             f"overrun {self._overruns}",
-            f"{what} peaked at {format_bytes(peak)}, past the {option} of "
+            f"{what} peaked at {format_bytes(peak)}, over the {option} of "
             f"{format_bytes(self.budget.sizes[option])}: {outlook}",
         )
 

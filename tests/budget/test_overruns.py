@@ -148,7 +148,7 @@ def test_a_new_cause_exceeds_the_budget_once_and_says_so(cause, period):
     assert refusal is None
     assert [i for i, step in enumerate(steps) if step.peak > mib * MIB] == [2]
     assert [i for i, step in enumerate(steps) if step.warnings] == [2]
-    assert f"past the activation_budget of {mib}.0 MiB" in steps[2].warnings[0]
+    assert f"over the activation_budget of {mib}.0 MiB" in steps[2].warnings[0]
     # Plans do not stay at the leanest once the cause is known.
     assert steps[-1].metrics["recompute/kept_mib"] > steps[0].metrics["recompute/kept_mib"]
 

@@ -19,7 +19,7 @@ from benchmarks.memory import allocator_peak
 from recomp_plugin import BudgetError, RecomputeWarning, SelectiveRecomputeCallback, attach
 from recomp_plugin._torch import patches
 
-pytestmark = pytest.mark.filterwarnings("error:.*past the .*budget")
+pytestmark = pytest.mark.filterwarnings("error:.*over the [a-z]*_budget")
 
 
 @cache

@@ -161,7 +161,7 @@ def test_a_librarys_trials_between_steps_are_no_overrun(card, is_a_trial):
             Measured(model, lambda: model(batch, batch))
         torch.empty(300 * MIB, dtype=torch.uint8)
         Measured(model, lambda: model(batch, batch))
-    assert sum("past the memory_budget of 200.0" in str(w.message) for w in said) == (
+    assert sum("over the memory_budget of 200.0" in str(w.message) for w in said) == (
         not is_a_trial
     )
 
