@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -112,7 +113,7 @@ def lift_regions() -> bool:
 
 
 def in_lifted_region() -> bool:
-    return any(region.is_lifted for region in _thread.regions)
+    return any(map(attrgetter("is_lifted"), _thread.regions))
 
 
 def may_lift() -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from recomp_plugin._torch.modules import CHECKPOINT_FUNCTION
+
 # Enough for a partial of a closure over a list of lists.
 _DEPTH = 4
 
@@ -56,7 +58,11 @@ def mentions_checkpoint(forward: Any) -> bool:
     if isinstance(forward, partial):
         return forward.func is checkpoint or mentions_checkpoint(forward.func)
     names = getattr(getattr(forward, "__code__", None), "co_names", ())
-    scope = getattr(forward, "__globals__", {})
+    # One that calls the function in its attribute is heard of through the stand-in there.
+    names, scope = (
+        () if CHECKPOINT_FUNCTION in names else names,
+        getattr(forward, "__globals__", {}),
+    )
     if any("checkpoint" in name.split("_") or scope.get(name) is checkpoint for name in names):
         return True
     return hasattr(forward, "__wrapped__") and mentions_checkpoint(forward.__wrapped__)
