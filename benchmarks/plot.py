@@ -19,7 +19,9 @@ _STYLES = {
     "sac-half": ("v", "#009E73"),
     "sac-attention": ("<", "#009E73"),
     "compile-0.5": ("P", "#CC79A7"),
+    "compile-0.2": ("h", "#CC79A7"),
     "compile-0.1": ("X", "#CC79A7"),
+    "compile-0": ("p", "#CC79A7"),
 }
 
 

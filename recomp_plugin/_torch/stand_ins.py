@@ -15,7 +15,7 @@ from torch import Tensor
 
 from recomp_plugin._torch import zero
 from recomp_plugin._torch.autograd import BackwardPass, current_pass
-from recomp_plugin._torch.compiler import never_compile
+from recomp_plugin._torch.compiler import is_compiler_working, never_compile
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import (
     no_function_modes,
@@ -52,7 +52,7 @@ def backward_entry(original: Function) -> Function:
 def cross_entropy(original: Function) -> Function:
     def cross_entropy_loss(*args: Any, **kwargs: Any) -> Any:
         listener = None if torch.compiler.is_compiling() else current.cross_entropy
-        if listener is None:
+        if listener is None or is_compiler_working():
             return original(*args, **kwargs)
         return listener(original, *args, **kwargs)
 
@@ -63,7 +63,9 @@ def projection(original: Function) -> Function:
     @functools.wraps(original)
     def product(*args: Any, **kwargs: Any) -> Any:
         listener = None if torch.compiler.is_compiling() else current.projection
-        return original(*args, **kwargs) if listener is None else listener(original, args, kwargs)
+        if listener is None or is_compiler_working():
+            return original(*args, **kwargs)
+        return listener(original, args, kwargs)
 
     return product
 

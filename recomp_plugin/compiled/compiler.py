@@ -40,7 +40,7 @@ _NO_HOOK = (
     "This version of torch, or this backend of torch.compile, does not let the plugin choose what "
     "compiled layers save. {} Compile with the default backend, or leave the layers uncompiled."
 )
-_MARKS = (f"model {number}" for number in itertools.count())
+_MARKS = map("model {}".format, itertools.count())
 _BY_MARK: weakref.WeakValueDictionary[str, Compiler] = weakref.WeakValueDictionary()
 
 

@@ -14,6 +14,8 @@ from recomp_plugin.sizes import MIB, format_bytes
 ACTIVATIONS, LOSS_HEAD = "activations", "loss head"
 # A remedy is named if what it acts on is at least this share of the memory in question.
 _WORTHWHILE = 0.1
+# Of what a budget leaves for activations, this share may not shrink with the batch.
+_UNSHRINKING = 0.05
 
 
 class Circumstances(NamedTuple):
@@ -104,6 +106,13 @@ def refuse_step(
             "The loss is computed outside the model, where it is only measured: compute it under "
             "`with handle.step():` so that it can be taken in blocks."
         )
+    elif 2 * breakdown[LOSS_HEAD] > dynamic and not (
+        trace.loss_heads or any(c.variants for c in trace.calls)
+    ):
+        parts.append(
+            "The loss takes most of that, in code that no plan changes. An ordinary cross-entropy "
+            "on the model's logits can be made smaller; docs/fine-tuning.md shows how for TRL."
+        )
     if not outside:
         fixed = 0 if option == "activation_budget" else static
         parts += _smaller_step(budget, minimum, min(fixed, minimum), circumstances.batch)
@@ -129,7 +138,8 @@ def _static_remedies(sizes: Mapping[str, int], is_sharded: bool) -> str:
 
 
 def _smaller_step(budget: int, minimum: int, fixed: int, batch: int) -> list[str]:
-    """All of ``minimum`` but ``fixed`` is taken to shrink with the inputs."""
+    """Nearly all of ``minimum`` but ``fixed`` is taken to shrink with the inputs."""
+    fixed += int(_UNSHRINKING * max(0, budget - fixed))
     if not fixed < budget < minimum:
         return []
     share = (budget - fixed) / (minimum - fixed)
