@@ -242,9 +242,6 @@ class Budget:
         )
         limits = self.limits(statics, False, leftovers)
         limits = replace(limits, activations=0.0, aim_activations=math.inf, aim_total=math.inf)
-        # Its blocks will be rounded much as this run's were, so half of that margin is enough.
-        spare = limits.spare_margin / 2
-        limits = replace(limits, margin=limits.margin - spare, spare_margin=spare)
         hardest = _hardest(planner, costs, limits)
         needs = {o: max(each[o] for each in steps) if o in failed else 0 for o in self.minimums}
         if measured is not None:
