@@ -36,6 +36,8 @@ FLOPS_PER_BYTE = {True: 250, False: 16}
 _AMPLE = 0.5
 # To the cut, a size that depends on the data.
 _UNKNOWN_SIZE = 4096
+# A layer that only hands on views of its input makes no more autograd nodes than this.
+_FEW_NODES = 3
 _NO_HOOK = (
     "This version of torch, or this backend of torch.compile, does not let the plugin choose what "
     "compiled layers save. {} Compile with the default backend, or leave the layers uncompiled."
@@ -74,6 +76,8 @@ class Compiler:
         self._parts: dict[int, Part] = {}
         self._families: dict[tuple[int, ...], Family] = {}
         self._frames: dict[type, Callable[..., Any]] = {}
+        # The classes of layer that dynamo no longer compiles.
+        self._given_up: set[type] = set()
         self.remove = weakref.finalize(self, _remove, self.mark)
 
     def listen(self) -> None:
@@ -81,7 +85,7 @@ class Compiler:
         try:
             patches.BACKEND_CALL.hold(self.mark)
         except AttributeError:
-            self._notices.warn("no hook", _NO_HOOK.format("A budget that they exceed is refused."))
+            self._notices.warn("no hook", _NO_HOOK.format("They run uncompiled."))
 
     def enter(self, wrapper: Any, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Let dynamo, which was stopped at ``wrapper``, go on with the module's own forward."""
@@ -178,13 +182,30 @@ class Compiler:
                 f"`for layer in {path}: layer.compile()` instead.",
             )
 
-    def step_aside(self) -> None:
+    def steps_aside(self, wrapper: Any, has_tiles: bool) -> bool:
+        """Whether a module that was compiled is to run as eager code, and be recorded."""
+        if has_tiles:
+            self._notices.warn(
+                "uncompiled tiles",
+                "The step only fits in tiles (exact=False), so its layers run uncompiled. Raise "
+                "the budget, or add offload, to have them compiled.",
+            )
+        elif type(wrapper.module) not in self._given_up:
+            return False
         compiler.count_as_compiled()
-        self._notices.warn(
-            "uncompiled tiles",
-            "The step only fits in tiles (exact=False), so its layers run uncompiled. Raise the "
-            "budget, or add offload, to have them compiled.",
-        )
+        return True
+
+    def note_no_graph(self, wrapper: Any, nodes: int) -> None:
+        """A compiled layer has made so many autograd nodes, and run no graph of ours."""
+        kind = type(wrapper.module)
+        if nodes > _FEW_NODES and self._options.rules.recomputes:
+            self._given_up.add(kind)
+            self._notices.warn(
+                "given up",
+                f"torch.compile has left '{wrapper.name}' uncompiled, as it does after too many "
+                f"recompiles. So that the plugin can reach them, all layers of {kind.__name__} "
+                "now run uncompiled. TORCH_LOGS=recompiles shows the cause, such as use_cache.",
+            )
 
 
 class _Job:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from recomp_plugin._torch import patches
-from recomp_plugin._torch.autograd import BackwardPass, current_pass
+from recomp_plugin._torch.autograd import BackwardPass, current_pass, next_node_number
 from recomp_plugin._torch.listeners import backward_listeners, current, open_tapes
 from recomp_plugin._torch.modes import ALREADY_CHECKPOINTS, why_not_record
 from recomp_plugin._torch.modules import Named
@@ -236,12 +236,14 @@ class Session:
                 self._plan(step, call, in_compiler=depth > 0)
             elif wrapper.is_layer and not step.is_planned:
                 self._plan(step, (wrapper, signature, args, kwargs))
-            if wrapper.uncompiled and step.course.plan.tiles:  # Only eager code runs in tiles.
+            if wrapper.uncompiled and self.compiler.steps_aside(wrapper, step.course.plan.tiles):
                 wrapper = wrapper.uncompiled
-                self.compiler.step_aside()
             if wrapper.uncompiled:
                 step.tape.work.recording_seconds += time.perf_counter() - start
+                calls, first_node = step.result.calls, next_node_number()
                 output = step.run_compiled(wrapper, args, kwargs)
+                if wrapper.is_layer and step.result.calls == calls:
+                    self.compiler.note_no_graph(wrapper, next_node_number() - first_node)
             elif wrapper.is_layer:
                 if self._demand and step.course.plan.prediction is None and step.offloader:
                     place = step.result.calls, wrapper.name, signature

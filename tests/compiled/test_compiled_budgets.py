@@ -183,6 +183,19 @@ def test_compiled_layers_with_nothing_to_drop_leave_torch_as_it_was(policy, trai
     assert not torch._C._dispatch_tls_local_include_set().has(torch._C.DispatchKey.Python)
 
 
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_layers_that_dynamo_gives_up_on_still_hold_a_budget():
+    def make():
+        model, loss = shifting()
+        model.blocks = nn.Sequential(*(Shifting(f"unlike the others in {n}") for n in range(12)))
+        return model, loss
+
+    expected = train(make(), lambda model, _: model)
+    with pytest.warns(RecomputeWarning, match="all layers of Shifting now run uncompiled"):
+        run = train(make(), each_layer, activation_budget=(budget := int(0.5 * expected.peak)))
+    assert run.peak <= budget and run.last.equals(expected.last)
+
+
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_sizes_that_depend_on_the_data_hold_a_budget():
     class Picking(nn.Module):
