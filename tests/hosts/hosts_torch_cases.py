@@ -23,6 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from recomp_plugin import BudgetError, ConfigError
+from recomp_plugin import attach as attach_unchecked
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 # Its weights outweigh its activations, so that a miscounted buffer shows.
@@ -86,6 +87,7 @@ def train(
     accumulate=1,
     early=False,
     same_data=False,
+    attach=attach,
 ):
     seed = 0 if same_data else dist.get_rank()
     net = Net(**size or {})
@@ -365,7 +367,7 @@ def compiled_layers(net):
 def check_compiled(spread):
     """Layers of over a MiB each, so that the compiler would cut them at DDP's buckets."""
     torch.compiler.reset()
-    how = {"size": {"width": 160, "depth": 3}, "lengths": (128,) * 2}
+    how = {"size": {"width": 160, "depth": 3}, "lengths": (128,) * 2, "attach": attach_unchecked}
     plain, plain_peak = measured(train, spread, **how)
     budget = int(0.85 * min(on_every_rank(plain_peak)))
     run, peak = measured(train, spread, {"memory_budget": budget}, **how)
